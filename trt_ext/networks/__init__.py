@@ -1,0 +1,1 @@
+"""From a checkpoint to its architecture, and from there to ONNX. Knows no TensorRT."""

@@ -1,0 +1,90 @@
+"""A list of ONNX nodes under construction. `onnx_file` turns it into a model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Dim:
+    """A size that varies between calls: batch, tokens, or the latent's height or width after some halvings."""
+
+    axis: str
+    halvings: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.axis}_{2**self.halvings}" if self.halvings else self.axis
+
+    def size(self, axes: Mapping[str, int]) -> int:
+        return -(-axes[self.axis] >> self.halvings)  # a stride-2 convolution rounds up
+
+
+Shape = tuple[int | Dim, ...]
+
+
+class TensorType(NamedTuple):
+    dtype: str
+    shape: Shape
+
+    def sizes(self, axes: Mapping[str, int]) -> tuple[int, ...]:
+        return tuple(dim.size(axes) if isinstance(dim, Dim) else dim for dim in self.shape)
+
+
+class Node(NamedTuple):
+    op: str
+    inputs: tuple[str, ...]
+    output: str
+    attributes: dict[str, Any]
+
+
+@dataclass
+class Graph:
+    """Values are plain names. `types` has those that enter or leave the graph, or cross a cut."""
+
+    dtype: str
+    nodes: list[Node] = field(default_factory=list)
+    inputs: list[str] = field(default_factory=list)
+    weights: list[str] = field(default_factory=list)
+    outputs: list[str] = field(default_factory=list)
+    types: dict[str, TensorType] = field(default_factory=dict)
+    constants: dict[str, np.ndarray] = field(default_factory=dict)
+    cuts: list[int] = field(default_factory=list)
+
+    def input(self, name: str, shape: Shape, dtype: str | None = None) -> str:
+        self.inputs.append(name)
+        self.types[name] = TensorType(dtype or self.dtype, shape)
+        return name
+
+    def weight(self, key: str, *shape: int) -> str:
+        self.weights.append(key)
+        self.types[key] = TensorType(self.dtype, shape)
+        return key
+
+    def constant(self, value: Any, dtype: str | None = None) -> str:
+        name = f"constant_{len(self.constants)}"
+        self.constants[name] = np.asarray(value, dtype or self.dtype)
+        return name
+
+    def ints(self, *values: int) -> str:
+        return self.constant(values, "int64")
+
+    def op(self, op: str, *inputs: str, **attributes: Any) -> str:
+        self.nodes.append(Node(op, inputs, f"value_{len(self.nodes)}", attributes))
+        return self.nodes[-1].output
+
+    def cast(self, value: str, dtype: str) -> str:
+        return self.op("Cast", value, to=dtype)
+
+    def cut(self, value: str, shape: Shape) -> str:
+        """Ends a piece here. Of the values made since the last cut, only `value` may be used after it."""
+        self.types[value] = TensorType(self.dtype, shape)
+        self.cuts.append(len(self.nodes))
+        return value
+
+    def output(self, name: str, value: str, shape: Shape) -> None:
+        self.nodes.append(Node("Identity", (value,), name, {}))
+        self.outputs.append(self.cut(name, shape))

@@ -1,0 +1,68 @@
+"""Translates diffusers' parameter names into the LDM keys that checkpoints and our graphs use."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+
+_OUTER = {
+    "conv_in": "input_blocks.0.0",
+    "time_embedding.linear_1": "time_embed.0",
+    "time_embedding.linear_2": "time_embed.2",
+    "add_embedding.linear_1": "label_emb.0.0",
+    "add_embedding.linear_2": "label_emb.0.2",
+    "conv_norm_out": "out.0",
+    "conv_out": "out.2",
+    "mid_block.attentions.0": "middle_block.1",
+}
+_RES = {
+    "norm1": "in_layers.0",
+    "conv1": "in_layers.2",
+    "time_emb_proj": "emb_layers.1",
+    "norm2": "out_layers.0",
+    "conv2": "out_layers.3",
+    "conv_shortcut": "skip_connection",
+}
+_MODULE = re.compile(r"(?:mid_block|(?:down|up)_blocks\.\d+)\.\w+\.\d+|\w+_embedding\.\w+|\w+")
+
+
+def is_diffusers(names: Collection[str]) -> bool:
+    return "conv_in.weight" in names and "time_embedding.linear_1.weight" in names
+
+
+def ldm_keys(names: Collection[str]) -> dict[str, str]:
+    """The LDM key of each name. A name that LDM has no place for stays as it is."""
+    modules = _modules({match[0] for name in names if (match := _MODULE.match(name))})
+    keys = {}
+    for name in names:
+        module = match[0] if (match := _MODULE.match(name)) else name
+        rest = name[len(module) :]
+        if ".resnets." in module:
+            part, dot, tail = rest[1:].partition(".")
+            rest = f".{_RES.get(part, part)}{dot}{tail}"
+        elif ".downsamplers." in module:
+            rest = rest.replace(".conv.", ".op.")
+        keys[name] = modules[module] + rest if module in modules else name
+    return keys
+
+
+def _modules(present: set[str]) -> dict[str, str]:
+    """diffusers nests layers by resolution; LDM numbers them straight through."""
+
+    def count(pattern: str) -> range:
+        return range(next(n for n in range(len(present) + 1) if pattern.format(n) not in present))
+
+    modules = dict(_OUTER, **{"mid_block.resnets.0": "middle_block.0", "mid_block.resnets.1": "middle_block.2"})
+    for side, ldm_side, index in (("down_blocks", "input_blocks", 1), ("up_blocks", "output_blocks", 0)):
+        for level in count(side + ".{}.resnets.0"):
+            stage = f"{side}.{level}"
+            for layer in count(stage + ".resnets.{}"):
+                modules[f"{stage}.resnets.{layer}"] = f"{ldm_side}.{index}.0"
+                modules[f"{stage}.attentions.{layer}"] = f"{ldm_side}.{index}.1"
+                slot = 2 if f"{stage}.attentions.{layer}" in present else 1
+                modules[f"{stage}.upsamplers.0"] = f"{ldm_side}.{index}.{slot}"  # the stage's last layer wins
+                index += 1
+            if f"{stage}.downsamplers.0" in present:
+                modules[f"{stage}.downsamplers.0"] = f"{ldm_side}.{index}.0"
+                index += 1
+    return modules
