@@ -46,6 +46,19 @@ def gpu(index: int = 0) -> Gpu | None:
     return gpus()[index] if index < len(gpus()) else None
 
 
+def driver_error() -> str:
+    """Why gpus() is empty, in the loader's or the driver's own words."""
+    try:
+        cuda = ctypes.CDLL(_CUDA)
+    except OSError as error:
+        return str(error)
+    status, text = cuda.cuInit(0), ctypes.c_char_p()
+    if not status:
+        return "The driver lists no GPU."
+    cuda.cuGetErrorString(status, ctypes.byref(text))
+    return f"cuInit failed with error {status}: {(text.value or b'unknown').decode(errors='replace')}"
+
+
 def _driver_version() -> str:
     try:
         nvml = ctypes.CDLL(_NVML)

@@ -1,0 +1,117 @@
+"""Installs what the diagnosis finds missing or damaged, and nothing else."""
+
+from __future__ import annotations
+
+import base64
+import collections
+import csv
+import hashlib
+import importlib
+import importlib.metadata
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from . import stamp
+from .commands import Command, onnx_command, rewrite_onnx_command, shown, tensorrt_command, wanted_wheels
+from .copies import find_copy
+from .diagnosis import Diagnosis, diagnose
+from .overrides import apply_settings, saved_settings
+from .problems import Problem
+
+Log = Callable[[str], None]
+
+# Faults that our own wheels may mend. The last two come from another release, or from cu13 on a CUDA 12 driver.
+_MENDED_BY_WHEELS = {
+    *("no_wheel", "no_libraries", "mixed_versions", "unsupported_version", "load_failed", "load_crashed"),
+    *("gpu_refused", "old_driver"),
+}
+_NO_USE_INSTALLING = {"old_gpu", "bad_choice", "bad_folder"}
+_repairing = threading.Lock()
+
+
+def install(extension: Path, log: Log) -> None:
+    """What install.py does at each start of the host. Silent, and without a child process, if nothing has changed."""
+    apply_settings(saved_settings(extension))
+    if stamp.is_current():
+        return
+    diagnosis = repair(log)
+    for problem in diagnosis.problems:
+        log(str(problem))
+    if diagnosis.ok:
+        log(f"{diagnosis.product} {diagnosis.tensorrt} is ready.")
+
+
+def repair(log: Log) -> Diagnosis:
+    """Installs what is needed, passing pip's lines to `log`, and returns the diagnosis of the result."""
+    with _repairing:
+        diagnosis = diagnose()
+        if commands := _plan({problem.code for problem in diagnosis.problems}):
+            failures = [failure for command in commands if (failure := _run(command, log))]
+            importlib.invalidate_caches()
+            diagnosis = diagnose()
+            if not diagnosis.ok:
+                diagnosis = replace(diagnosis, problems=(*failures, *diagnosis.problems))
+        stamp.update(diagnosis)
+        return diagnosis
+
+
+def _plan(codes: set[str]) -> list[Command]:
+    commands = []
+    if codes & _MENDED_BY_WHEELS and not codes & _NO_USE_INSTALLING and sys.platform != "darwin":
+        copy = find_copy()
+        # Fetching the same bytes again would mend nothing, and would be repeated at every start.
+        if copy.archive or not all(_intact(name, [str(copy.target)], copy.product.pin) for name in wanted_wheels(copy)):
+            commands.append(tensorrt_command(copy))
+    if "no_onnx" in codes:
+        commands.append(onnx_command())
+    elif "broken_onnx" in codes and not _intact("onnx", sys.path):
+        commands.append(rewrite_onnx_command())
+    return [command for command in commands if command]
+
+
+def _intact(name: str, path: list[str], version: str | None = None) -> bool:
+    """Whether a distribution is there with every file as its wheel had it."""
+    return any(
+        version in (None, distribution.version) and _matches_record(distribution)
+        for distribution in importlib.metadata.distributions(name=name, path=path)
+    )
+
+
+def _matches_record(distribution: importlib.metadata.Distribution) -> bool:
+    # Not distribution.files, which from Python 3.12 leaves out the files that are missing.
+    rows = csv.reader((distribution.read_text("RECORD") or "").splitlines())
+    hashes = {row[0]: row[1] for row in rows if len(row) == 3 and row[1].startswith("sha256=")}
+    files = {Path(str(distribution.locate_file(name))): recorded for name, recorded in hashes.items()}
+    return bool(files) and all(file.is_file() and _record_hash(file) == recorded for file, recorded in files.items())
+
+
+def _record_hash(file: Path) -> str:
+    digest = hashlib.sha256()
+    with file.open("rb") as stream:
+        while block := stream.read(1 << 20):
+            digest.update(block)
+    return "sha256=" + base64.urlsafe_b64encode(digest.digest()).decode().rstrip("=")
+
+
+def _run(command: Command, log: Log) -> Problem | None:
+    log(shown(command))
+    tail: collections.deque[str] = collections.deque(maxlen=8)
+    # Popen, because Forge Neo replaces subprocess.run with one that rewrites pip commands.
+    with subprocess.Popen(
+        command,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        env={**os.environ, "PYTHONIOENCODING": "utf-8", "PYTHONUNBUFFERED": "1", "PIP_DISABLE_PIP_VERSION_CHECK": "1"},
+        encoding="utf-8",
+        errors="replace",
+    ) as process:
+        for line in filter(None, map(str.rstrip, process.stdout or ())):
+            tail.append(line)
+            log(line)
+    return Problem.of("install_failed", "\n".join(tail), shown(command)) if process.returncode else None
