@@ -42,6 +42,16 @@ def conv(g: Graph, x: str, key: str, inputs: int, outputs: int, size: int = 3, s
     return g.op("Conv", x, weight, bias, kernel_shape=[size] * 2, pads=[size // 2] * 4, strides=[stride] * 2)
 
 
+def double(g: Graph, x: str) -> str:
+    """Repeats each pixel twice in both directions."""
+    nearest = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    return g.op("Resize", x, "", g.constant([1, 1, 2, 2], "float32"), **nearest)
+
+
+def trim(g: Graph, x: str, height_and_width: str) -> str:
+    return g.op("Slice", x, g.ints(0, 0), height_and_width, g.ints(2, 3))
+
+
 def group_norm(g: Graph, x: str, key: str, channels: int, groups: int, epsilon: float) -> str:
     gain, bias = g.weight(f"{key}.weight", channels), g.weight(f"{key}.bias", channels)
     return g.op("GroupNormalization", x, gain, bias, num_groups=groups, epsilon=epsilon)

@@ -37,6 +37,7 @@ class Settings:
     heads: Mapping[str, int]
     groups: int = 32
     epsilon: float = 1e-5
+    trims_after_conv: bool = False
 
 
 def family(architecture: Architecture) -> str:
@@ -48,6 +49,8 @@ def recognise(shapes: Shapes, settings: Settings | None = None) -> Architecture:
     """The architecture whose graph uses exactly these tensors, given under their LDM keys."""
     architecture = _Reader(shapes, settings).architecture()
     _check_levels(architecture)
+    if architecture.groups < 1 or architecture.base_channels % architecture.groups:
+        raise _unknown(f"its {architecture.base_channels} channels do not divide into {architecture.groups} groups")
     graph = unet_graph(architecture, "float16")
     for key in graph.weights:
         if key not in shapes:
@@ -110,6 +113,7 @@ class _Reader:
             decoder=tuple(takewhile(bool, (self.block(f"output_blocks.{index}") for index in count()))),
             groups=settings.groups,
             epsilon=settings.epsilon,
+            trims_after_conv=settings.trims_after_conv,
         )
 
     def block(self, key: str) -> Block:

@@ -136,14 +136,14 @@ class _UNet:
 
     def up(self, layer: Layer, x: _Map, like: _Map) -> _Map:
         """Grows to the size of the next skip, which is one short of double where that size is odd."""
-        g = self.g
-        h = nn.channels_first(g, x.value)
+        g, key = self.g, f"{layer.key}.conv"
+        h = nn.double(g, nn.channels_first(g, x.value))
         size = g.op("Slice", g.op("Shape", like.value), g.ints(1), g.ints(3))
-        sizes = g.op("Concat", g.op("Slice", g.op("Shape", h), g.ints(0), g.ints(2)), size, axis=0)
-        h = g.op(
-            "Resize", h, "", "", sizes, mode="nearest", coordinate_transformation_mode="asymmetric", nearest_mode="floor"
-        )
-        return self.finish(nn.conv(g, h, f"{layer.key}.conv", x.channels, x.channels), x.channels, like.level)
+        if self.arch.trims_after_conv:
+            h = nn.trim(g, nn.conv(g, h, key, x.channels, x.channels), size)
+        else:
+            h = nn.conv(g, nn.trim(g, h, size), key, x.channels, x.channels)
+        return self.finish(h, x.channels, like.level)
 
     def norm_silu(self, h: str, key: str, channels: int) -> str:
         return nn.silu(self.g, nn.group_norm(self.g, h, key, channels, self.arch.groups, self.arch.epsilon))

@@ -1,0 +1,205 @@
+import json
+import os
+import pickle
+import sys
+import types
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from safetensors.torch import save_file
+
+from benchmarks.random_checkpoint import CONFIGS
+from trt_ext.cli.pytorch import empty_unet, load_unet, weights_of
+from trt_ext.errors import ModelError
+from trt_ext.networks.checkpoint import open_checkpoint
+from trt_ext.networks.diffusers_config import config_for
+from trt_ext.networks.live import recognise_module
+from trt_ext.networks.recognise import family
+from trt_ext.networks.unet import unet_graph
+
+LAYOUTS = Path(__file__).parents[2] / "shared" / "layouts"
+needs_layouts = pytest.mark.skipif(not LAYOUTS.is_dir(), reason="the real key listings are not here")
+UNETS = {
+    "sd15_unet": ("sd1", 4, 859_520_964),
+    "sd15_inpaint_unet": ("sd1", 9, 859_535_364),
+    "sd15_pix2pix_unet": ("sd1", 8, 859_532_484),
+    "sd2_unet": ("sd2", 4, 865_910_724),
+    "sd2_inpaint_unet": ("sd2", 9, 865_925_124),
+    "sd2_depth_unet": ("sd2", 5, 865_913_604),
+    "sdxl_base_unet": ("sdxl", 4, 2_567_463_684),
+    "sdxl_base_unet_diffusers_names": ("sdxl", 4, 2_567_463_684),
+    "sdxl_refiner_unet": ("sdxl-refiner", 4, 2_259_526_660),
+}
+OTHERS = {
+    "flux_dev_dit": "Flux",
+    "sd3_medium_dit": "SD3",
+    "sd15_lora_kohya_unet": "LoRA",
+    "sd_vae": "VAE",
+    "sd15_controlnet": "ControlNet",
+}
+
+
+def listing(name):
+    rows = (line.split("\t") for line in (LAYOUTS / f"{name}.tsv").read_text().splitlines())
+    return {key: [4 if size == "-1" else int(size) for size in sizes.split(",") if size] for key, sizes in rows}
+
+
+def real_shapes(config):
+    return {f"model.diffusion_model.{key}": list(value.shape) for key, value in weights_of(empty_unet(config)).items()}
+
+
+@needs_layouts
+def test_every_listing_has_a_case():
+    assert {path.stem for path in LAYOUTS.glob("*.tsv")} <= UNETS.keys() | OTHERS.keys()
+
+
+@needs_layouts
+@pytest.mark.parametrize("name", UNETS)
+def test_a_real_layout_is_recognised_and_each_key_used_once(name, tmp_path, cli):
+    others = listing("sd_vae") | {"v_pred": [], "model_ema.decay": []}
+    shapes = listing(name) | ({} if "diffusers" in name else others)
+    path = tiny.save_listing(tmp_path / "flux-lora.SAFETENSORS", shapes)
+    _, data = cli("inspect", path)
+    assert (data["family"], data["in_channels"], data["parameters"]) == UNETS[name]
+    checkpoint = open_checkpoint(path)
+    graph = unet_graph(checkpoint.architecture, "float16")
+    read = [operand for node in graph.nodes for operand in node.inputs if operand in checkpoint.shapes]
+    assert sorted(read) == sorted(checkpoint.shapes)
+    assert len(read) == len(listing(name))
+    assert recognise_module(empty_unet(config_for(checkpoint.architecture))).architecture == checkpoint.architecture
+
+
+@needs_layouts
+@pytest.mark.parametrize("name", OTHERS)
+def test_another_kind_of_model_is_refused_by_name(name, tmp_path):
+    with pytest.raises(ModelError, match=f"This is [^,]*{OTHERS[name]}"):
+        open_checkpoint(tiny.save_listing(tmp_path / "sd15.safetensors", listing(name) | listing("sd_vae")))
+
+
+@needs_layouts
+@pytest.mark.parametrize(("config", "name"), [("sd15", "sd15_unet"), ("sdxl", "sdxl_base_unet")])
+def test_diffusers_names_become_the_real_checkpoint_keys(config, name):
+    assert real_shapes(CONFIGS[config]) == listing(name)
+
+
+def test_our_keys_agree_with_the_converter_of_diffusers():
+    from diffusers.loaders.single_file_utils import convert_ldm_unet_checkpoint
+
+    module = tiny.unet(tiny.SDXL)
+    single_file = {f"model.diffusion_model.{key}": value for key, value in weights_of(module).items()}
+    converted = convert_ldm_unet_checkpoint(single_file, dict(module.config))
+    torch.testing.assert_close(converted, dict(module.state_dict()), rtol=0, atol=0)
+
+
+def test_a_pruned_sdxl_keeps_its_family(tmp_path):
+    ssd_1b = CONFIGS["sdxl"] | {
+        "mid_block_type": "UNetMidBlock2D",
+        "transformer_layers_per_block": (1, (2, 2), (4, 4)),
+        "reverse_transformer_layers_per_block": ((4, 4, 10), (2, 1, 1), 1),
+    }
+    checkpoint = open_checkpoint(tiny.save_listing(tmp_path / "model.safetensors", real_shapes(ssd_1b)))
+    assert family(checkpoint.architecture) == "sdxl"
+    assert checkpoint.architecture == recognise_module(empty_unet(ssd_1b)).architecture
+    assert checkpoint.architecture == recognise_module(empty_unet(config_for(checkpoint.architecture))).architecture
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"middle_block.1.norm.bias": None}, "lacks the tensor middle_block.1.norm.bias"),
+        ({"out.0.bias": [321]}, r"out.0.bias has shape \(321,\)"),
+        ({"time_embed.cond_proj.weight": [320, 256]}, "would ignore, such as time_embed.cond_proj"),
+        ({"output_blocks.11.0.in_layers.2.weight": None}, "do not mirror"),
+    ],
+)
+def test_a_unet_that_differs_is_refused_with_the_tensor(change, message, tmp_path):
+    shapes = real_shapes(CONFIGS["sd15"]) | {f"model.diffusion_model.{key}": shape for key, shape in change.items()}
+    with pytest.raises(ModelError, match=message):
+        open_checkpoint(tiny.save_listing(tmp_path / "m.safetensors", {k: v for k, v in shapes.items() if v}))
+
+
+def test_unknown_heads_are_not_guessed(tmp_path):
+    with pytest.raises(ModelError, match="do not tell its attention heads"):
+        open_checkpoint(tiny.save_single_file(tmp_path / "m.safetensors", tiny.unet()))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"variant": "fp16"}, {"safe_serialization": False}, {"max_shard_size": "300KB"}], ids=str
+)
+def test_a_diffusers_folder_is_read_as_it_is_saved(options, tmp_path):
+    module = tiny.unet()
+    module.save_pretrained(tmp_path / "模型 [1]" / "unet", **options)
+    config = tmp_path / "模型 [1]" / "unet" / "config.json"
+    config.write_text(config.read_text(), encoding="utf-8-sig", newline="\r\n")  # as Notepad saves it
+    for path in (tmp_path / "模型 [1]", tmp_path / "模型 [1]" / "unet"):
+        checkpoint = open_checkpoint(path)
+        assert checkpoint.architecture == recognise_module(module).architecture
+        assert family(checkpoint.architecture) == "unet"
+        loaded = load_unet(checkpoint, torch.device("cpu"), torch.float32)
+        torch.testing.assert_close(loaded.state_dict(), module.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("change", [{"act_fn": "gelu"}, {"flip_sin_to_cos": False}, {"attention_head_dim": "x"}])
+def test_a_config_that_changes_the_arithmetic_is_refused(change, tmp_path):
+    tiny.unet().save_pretrained(tmp_path)
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    with pytest.raises(ModelError, match=next(iter(change))):
+        open_checkpoint(tmp_path)
+
+
+def test_a_ckpt_opens_with_what_training_left_in_it(tmp_path, monkeypatch):
+    name = "pytorch_lightning.callbacks.model_checkpoint"
+    callback = type("ModelCheckpoint", (), {"__module__": name})
+    for module in (name, "pytorch_lightning.callbacks", "pytorch_lightning"):
+        monkeypatch.setitem(sys.modules, module, types.SimpleNamespace(ModelCheckpoint=callback))
+    one = torch.tensor(0.5, dtype=torch.bfloat16)
+    state = {key: one.expand(shape) for key, shape in real_shapes(CONFIGS["sd15"]).items()}
+    torch.save({"state_dict": state, "callbacks": {callback: {"best": np.float64(0.1)}}}, tmp_path / "m.ckpt")
+    checkpoint = open_checkpoint(tmp_path / "m.ckpt")
+    assert family(checkpoint.architecture) == "sd1"
+    assert checkpoint.read("out.2.bias").tolist() == [0.5] * 4
+
+
+@pytest.mark.parametrize("save", [torch.save, lambda value, path: path.write_bytes(pickle.dumps(value))])
+def test_the_code_in_a_pickle_is_never_run(save, tmp_path):
+    class MakesFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    save({"state_dict": {}, "extra": MakesFolder()}, tmp_path / "m.ckpt")
+    with pytest.raises(ModelError, match=r"\.safetensors"):
+        open_checkpoint(tmp_path / "m.ckpt")
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "does not exist"),
+        (b"", "is empty"),
+        (b"\xef\xbb\xbf\r\n<!DOCTYPE html><html>Sign in</html>", "HTML page"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 4\n", "Git LFS pointer"),
+        (b"GGUF\x03\0\0\0", "GGUF"),
+        (b"PK\x03\x04 and no more", "truncated or damaged"),
+        ((2**39).to_bytes(8, "little") + b"{}", "truncated or damaged"),
+        (b'{"error": "Unauthorized"}', "not a .safetensors or .ckpt file"),
+    ],
+)
+def test_a_file_that_is_no_model_is_called_what_it_is(content, message, tmp_path):
+    if content is not None:
+        (tmp_path / "m.safetensors").write_bytes(content)
+    with pytest.raises(ModelError, match=message):
+        open_checkpoint(tmp_path / "m.safetensors")
+
+
+@pytest.mark.parametrize("kept", [20, -1])
+def test_a_download_that_broke_off_is_called_truncated(kept, tmp_path):
+    path = tmp_path / "m.safetensors"
+    save_file({"weight": torch.ones(64)}, path)
+    path.write_bytes(path.read_bytes()[:kept])
+    with pytest.raises(ModelError, match="truncated"):
+        open_checkpoint(path)

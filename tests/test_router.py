@@ -1,0 +1,75 @@
+"""The choice among engines, from stored verdicts."""
+
+from dataclasses import replace
+
+import pytest
+import tiny
+import torch
+
+from trt_ext.engines.profile import Profile
+from trt_ext.swap import verdicts
+from trt_ext.swap.call import Call
+from trt_ext.swap.check import Verdict
+from trt_ext.swap.reasons import Why
+from trt_ext.swap.router import choose
+
+CALL = Call(torch.ones(2, 4, 8, 8), torch.ones(2), torch.ones(2, 77, 32), None, lambda sample, timesteps: 2 * sample)
+
+
+@pytest.fixture
+def judged(common_cache, tmp_path):
+    template = tiny.engine_for(tiny.unet(), common_cache)
+
+    def make(name, error, engine_ms, profile=tiny.DYNAMIC):
+        entry = replace(template, path=tmp_path / f"{name}.engine", profile=profile)
+        verdicts.store(entry, "card", tiny.SHAPE, Verdict(error, engine_ms, pytorch_ms=10))
+        return entry
+
+    return make
+
+
+def route(entries, run=None, conditions="card", again=False):
+    return choose(entries, CALL, run, conditions, measure_again=again, insist=False).target
+
+
+def test_the_fastest_engine_that_passed_wins(judged):
+    elsewhere = Profile.fixed(tiny.SHAPE._replace(tokens=154))
+    entries = [
+        judged("slow", 0.01, 8),
+        judged("wrong", 0.04, 1),
+        judged("fast", 0.01, 5),
+        judged("far", 0, 1, elsewhere),
+    ]
+    assert route(entries).id == "fast"
+
+
+def test_pytorch_wins_where_it_is_faster(judged):
+    assert str(route([judged("slow", 0.01, 12)])).endswith("A step takes 10.0 ms against 12.0 ms.")
+
+
+@pytest.mark.parametrize("change", [{"conditions": "another driver"}, {"again": True}])
+def test_a_verdict_is_made_again_when_it_may_not_hold(change, judged):
+    assert route([judged("fine", 0.01, 5)], lambda entry, call: 2.1 * call.sample, **change).why is Why.WRONG
+
+
+def test_a_result_that_is_not_finite_never_passes(judged):
+    assert route([judged("fine", 0.01, 5)], lambda entry, call: call.sample * torch.nan, again=True).why is Why.WRONG
+
+
+def test_nothing_is_judged_against_a_result_that_is_not_finite(judged):
+    entry, call = judged("fine", 0.01, 5), CALL._replace(pytorch=lambda sample, timesteps: sample / 0)
+    assert choose([entry], call, None, "new", measure_again=False, insist=False).target.why is Why.UNCHECKED
+    assert "new" not in verdicts.load(entry)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("expected_ms", "just_measured", "changed"), [(1e6, False, True), (1e6, True, False)])
+def test_real_steps_outdate_a_speed_verdict(expected_ms, just_measured, changed):
+    from trt_ext.swap.pace import Pace
+
+    pace = Pace(expected_ms, just_measured)
+    for _ in range(50):
+        with pace.timing(torch.device("cuda")):
+            torch.ones(8, device="cuda")
+    torch.cuda.synchronize()
+    assert pace.has_changed() is changed

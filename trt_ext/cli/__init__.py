@@ -1,0 +1,95 @@
+"""The command line. Each command is a module with `add_arguments` and `run`, imported only when it is used."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import io
+import json
+import logging
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import NoReturn
+
+from .. import __version__
+from ..errors import TrtExtError, UnavailableError
+from .report import Report
+
+_COMMANDS = {
+    "demo": "build and run a small UNet; needs no download",
+    "doctor": "check the installation, and say how to mend it",
+    "inspect": "say what UNet a model has",
+    "export": "save a model's UNet as ONNX",
+    "build": "build an engine for a model",
+    "list": "list the engines in the cache",
+    "remove": "remove an engine from the cache",
+    "verify": "compare a model's engines with PyTorch",
+    "bench": "time engines against PyTorch and torch.compile",
+    "generate": "make a picture through diffusers",
+}
+
+
+class _UsageError(TrtExtError):
+    pass
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise _UsageError(f"{message}. See `{self.prog} --help`.")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0, or 1 for a failure, 2 for a wrong command line, 130 when interrupted."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    logging.basicConfig(format="%(message)s")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a Windows pipe cannot hold every file name
+    try:
+        report = _run(words)
+    except KeyboardInterrupt:
+        return _fail("Interrupted.", words, 130)
+    except TrtExtError as error:
+        return _fail(str(error), words, 2 if isinstance(error, _UsageError) else 1)
+    print(json.dumps(report.data, indent=1) if "--json" in words else report.text)
+    return 0 if report.ok else 1
+
+
+def _fail(message: str, words: Sequence[str], status: int) -> int:
+    print(f"error: {message}", file=sys.stderr)
+    if "--json" in words:
+        print(json.dumps({"error": message}))
+    return status
+
+
+def _run(words: Sequence[str]) -> Report:
+    parser = _Parser(prog="trt-ext", description="Stable Diffusion on TensorRT.", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=__version__)
+    _add_common(parser, default=None)
+    name = _command_name(words)
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for each, summary in _COMMANDS.items():
+        subparser = commands.add_parser(each, help=summary, description=summary, allow_abbrev=False)
+        _add_common(subparser, default=argparse.SUPPRESS)
+        if each == name:
+            try:
+                command = importlib.import_module(".listing" if name == "list" else f".{name}", __name__)
+            except ImportError as error:
+                raise UnavailableError(f"A package cannot be imported ({error}). Run `trt-ext doctor`.") from error
+            command.add_arguments(subparser)
+    args = parser.parse_args(words)
+    with redirect_stdout(sys.stderr):  # stdout is for the report alone
+        return command.run(args)
+
+
+def _command_name(words: Sequence[str]) -> str | None:
+    parser = _Parser(prog="trt-ext", add_help=False, allow_abbrev=False)
+    _add_common(parser, default=None)
+    parser.add_argument("command", nargs="?")
+    return parser.parse_known_args(words)[0].command
+
+
+def _add_common(parser: argparse.ArgumentParser, default: object) -> None:
+    parser.add_argument("--json", action="store_true", default=default, help="print one JSON document")
+    parser.add_argument("--cache", type=Path, default=default, metavar="DIR", help="the folder of engines")

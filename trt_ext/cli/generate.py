@@ -1,0 +1,100 @@
+"""`generate`: a picture through a diffusers pipeline."""
+
+from __future__ import annotations
+
+import argparse
+import time
+from typing import Any
+
+import torch
+
+from ..engines.profile import PIXELS_PER_LATENT
+from ..engines.toolchain import REFERENCE, chosen_runner
+from ..errors import ModelError
+from ..files import replacing
+from ..hosts.diffusers import accelerate
+from ..networks.checkpoint import Checkpoint, open_checkpoint
+from ..networks.recognise import family
+from ..runtime.extras import require
+from . import options
+from .report import Report
+
+_LABELS = {"tensorrt": "TensorRT", "onnxruntime": "ONNX Runtime (reference)", "pytorch": "PyTorch"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_model(parser)
+    parser.add_argument("--prompt", required=True)
+    parser.add_argument("--negative-prompt", default=None)
+    parser.add_argument("-o", "--output", type=options.path, metavar="FILE.png", help="by default, a new picture-N.png")
+    options.add_shape(parser, ("height", "width"))
+    parser.add_argument("--steps", type=options.positive, default=20)
+    parser.add_argument("--guidance", type=float, default=7.0)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--baked", action="store_true", help="use an engine with this model's weights in it")
+    parser.add_argument("--config", metavar="DIR", help="for a single file: its pipeline's configs and tokenizers")
+
+
+def run(args: argparse.Namespace) -> Report:
+    checkpoint = open_checkpoint(args.model)
+    architecture = checkpoint.architecture
+    if architecture.in_channels != architecture.out_channels or family(architecture) == "sdxl-refiner":
+        raise ModelError(f"{args.model} needs a picture to start from. Use `trt_ext.accelerate` on its pipeline.")
+    shape = options.shape(args, family(architecture))
+    size = {side: getattr(shape, side) * PIXELS_PER_LATENT for side in ("height", "width") if getattr(args, side)}
+    if len(size) == 1:
+        size = dict.fromkeys(("height", "width"), *size.values())
+    output = args.output or next(p for n in range(1, 10**6) if not (p := options.path(f"picture-{n}.png")).exists())
+    if output.suffix.lower() != ".png" or output.is_dir() or not output.parent.is_dir():
+        raise ModelError(f"The picture cannot be saved as {output}. Give a .png file in a folder that exists.")
+    pipe = _pipeline(checkpoint, args.config)
+    started = time.perf_counter()
+    with accelerate(pipe, cache=args.cache, baked=args.baked) as acceleration:
+        try:
+            picture = pipe(
+                args.prompt,
+                negative_prompt=args.negative_prompt,
+                num_inference_steps=args.steps,
+                guidance_scale=args.guidance,
+                generator=torch.Generator().manual_seed(args.seed % 2**63),
+                **size,
+            ).images[0]
+        except (ValueError, torch.cuda.OutOfMemoryError) as error:
+            raise ModelError(f"The pipeline refused the job ({error}). Change the size or the steps.") from error
+    try:
+        with replacing(output) as draft:
+            picture.save(draft, "PNG")
+    except OSError as error:
+        raise ModelError(f"{output} cannot be written ({error.strerror}). Choose another place.") from error
+    data = {
+        "path": str(output),
+        "seconds": time.perf_counter() - started,
+        **{
+            name: getattr(acceleration, name)
+            for name in ("runner", "engine", "reason", "engine_calls", "pytorch_calls")
+        },
+    }
+    return Report(data, f"Wrote {output}. The UNet ran on {_LABELS[data['runner']]}. {data['reason'] or ''}".strip())
+
+
+def _pipeline(checkpoint: Checkpoint, config: str | None) -> Any:
+    diffusers = require("diffusers", "Making a picture")
+    require("transformers", "Making a picture")
+    on_gpu = torch.cuda.is_available() and chosen_runner() != REFERENCE
+    settings: dict[str, Any] = {"torch_dtype": torch.float16 if on_gpu else torch.float32}
+    path, is_xl = checkpoint.path, bool(checkpoint.architecture.y_channels)
+    try:
+        if path.is_dir():
+            plain = any(path.glob("unet/diffusion_pytorch_model[.-][sb0]*"))
+            pipe = diffusers.AutoPipelineForText2Image.from_pretrained(
+                path, variant=None if plain else "fp16", **settings
+            )
+        else:
+            kind = diffusers.StableDiffusionXLPipeline if is_xl else diffusers.StableDiffusionPipeline
+            pipe = kind.from_single_file(str(path), config=config, **settings)
+    except Exception as error:  # diffusers and the hub raise many kinds
+        raise ModelError(
+            f"diffusers cannot make a pipeline of {path} ({' '.join(str(error).split())[:300]}). It needs a text "
+            "encoder and a VAE too and, for a single file, configs from huggingface.co or from --config DIR."
+        ) from error
+    return pipe.to("cuda") if on_gpu else pipe

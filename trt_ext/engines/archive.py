@@ -1,0 +1,110 @@
+"""The engine file: an uncompressed zip of pieces and their program, or else one bare TensorRT plan.
+
+Reading a zip entry verifies its checksum, so TensorRT is never given a damaged piece or kernel cache.
+"""
+
+from __future__ import annotations
+
+import json
+import logging
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+from ..errors import EngineError
+from ..files import replacing
+from .program import Program
+
+FORMAT = 1
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, RuntimeError, TypeError, ValueError)
+_log = logging.getLogger("trt_ext")
+
+
+class ArchiveWriter:
+    def __init__(self, archive: zipfile.ZipFile) -> None:
+        self._archive = archive
+        self._pieces = 0
+
+    def add_piece(self, piece: bytes) -> int:
+        self._archive.writestr(f"piece-{self._pieces}", piece)
+        self._pieces += 1
+        return self._pieces - 1
+
+    def finish(self, program: Program, held: Mapping[str, np.ndarray]) -> None:
+        """`held` are weights that the pieces take as inputs, and that the file itself supplies."""
+        self._archive.writestr("program.json", json.dumps({"format": FORMAT, **asdict(program)}))
+        self._archive.writestr("held.safetensors", safetensors.numpy.save(dict(held)))
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[ArchiveWriter]:
+    with zipfile.ZipFile(path, "w") as archive:
+        yield ArchiveWriter(archive)
+
+
+class EngineFile:
+    """`program` is None for a bare plan, which describes itself once it is loaded."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.program: Program | None = None
+        with self._reading(), path.open("rb") as file:
+            if file.read(2) == b"PK":
+                with zipfile.ZipFile(file) as archive:
+                    data = json.loads(archive.read("program.json"))
+                if data["format"] > FORMAT:
+                    raise EngineError(f"{path} was written by a newer release. Update this extension, or rebuild it.")
+                self.program = Program.from_json(data)
+
+    def pieces(self) -> Iterator[bytes]:
+        """One at a time: those of a baked engine add up to gigabytes."""
+        with self._reading():
+            if self.program is None:
+                yield self.path.read_bytes()
+                return
+            with zipfile.ZipFile(self.path) as archive:
+                for index in range(self.program.pieces):
+                    yield archive.read(f"piece-{index}")
+
+    def held(self) -> dict[str, np.ndarray]:
+        if self.program is None:
+            return {}
+        with self._reading(), zipfile.ZipFile(self.path) as archive:
+            return safetensors.numpy.load(archive.read("held.safetensors"))
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise EngineError(f"The engine {self.path} cannot be read ({error.strerror}). Build it first.") from error
+        except _DAMAGE as error:
+            raise EngineError(f"The engine {self.path} is damaged ({error}). Remove it and build it again.") from error
+
+
+def kernels_path(engine_path: Path, gpu_name: str) -> Path:
+    """Compiled kernels fit one model of GPU, and one cache folder may serve several."""
+    return engine_path.with_name(f"{engine_path.stem}.{zlib.crc32(gpu_name.encode()):08x}.kernels")
+
+
+def read_kernels(path: Path) -> bytes:
+    """Empty where there are none or they are damaged: they are then compiled again."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.read("kernels")
+    except (OSError, *_DAMAGE):
+        return b""
+
+
+def write_kernels(path: Path, kernels: bytes) -> None:
+    try:
+        with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+            archive.writestr("kernels", kernels)
+    except OSError as error:
+        _log.warning("The compiled kernels cannot be saved (%s), so the next start will compile them again.", error)

@@ -1,0 +1,244 @@
+"""The folder of engines. The disk is the only index, so engines can be copied in or deleted by hand.
+
+An engine is ID.engine with ID.json beside it. Its kernels and verdicts are ID.* too, and can be made again.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+import os
+import re
+import shutil
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from filelock import FileLock, Timeout
+
+from ..errors import CacheError, EngineError, ProfileError
+from ..files import replacing
+from ..networks.architecture import Architecture
+from ..networks.checkpoint import Checkpoint
+from ..networks.recognise import family
+from .archive import EngineFile
+from .jobs import WORK_PREFIX, Control, run_build
+from .profile import Profile, Range
+from .recipes import Progress, UNetRecipe
+from .toolchain import Toolchain
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+FORMAT = 1
+_ID = re.compile(r"[0-9a-f]{12}")
+_ABANDONED_SECONDS = 24 * 3600
+_log = logging.getLogger("trt_ext")
+
+
+@dataclass(frozen=True)
+class Weights:
+    """One checkpoint's values, by LDM key. `name` is only for show."""
+
+    name: str
+    keys: Sequence[str]
+    read: Callable[[str], Tensor]
+    _fingerprints: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> Weights:
+        return cls(checkpoint.path.absolute().name, list(checkpoint.shapes), checkpoint.read)
+
+    def fingerprint(self, dtype: str) -> str:
+        from .fingerprint import fingerprint  # imports torch, which a shared build does not need
+
+        if dtype not in self._fingerprints:
+            self._fingerprints[dtype] = fingerprint(self.keys, self.read, dtype)
+        return self._fingerprints[dtype]
+
+    def arrays(self, dtype: str, progress: Progress) -> Iterator[tuple[str, np.ndarray]]:
+        import torch
+
+        for index, key in enumerate(self.keys):
+            progress("weights", index / len(self.keys))
+            yield key, self.read(key).detach().to("cpu", getattr(torch, dtype)).contiguous().numpy()
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: Path
+    architecture: str
+    family: str
+    profile: Profile
+    toolchain: Toolchain
+    fingerprint: str | None  # of the weights that are baked in
+    checkpoint: str | None  # their name at the time
+    created: float
+    build_seconds: float
+
+    @property
+    def id(self) -> str:
+        return self.path.stem
+
+    @property
+    def kind(self) -> str:
+        return "baked" if self.fingerprint else "shared"
+
+    @property
+    def bytes(self) -> int:
+        with suppress(OSError):
+            return self.path.stat().st_size
+        return 0
+
+    @property
+    def last_used(self) -> float:
+        with suppress(OSError):
+            return self.path.stat().st_mtime
+        return self.created
+
+    def mark_used(self) -> None:
+        with suppress(OSError):  # a read-only cache still serves
+            os.utime(self.path)
+
+    def metadata(self) -> dict[str, Any]:
+        return {"format": FORMAT, **{name: value for name, value in asdict(self).items() if name != "path"}}
+
+
+def default_folder() -> Path:
+    if named := os.environ.get("TRT_EXT_CACHE", "").strip().strip('"'):  # cmd's `set` keeps quotes and spaces
+        return Path(named)
+    return (
+        Path(os.environ.get("LOCALAPPDATA") or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "trt-ext"
+    )
+
+
+class EngineCache:
+    def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
+        self.folder = Path(folder or default_folder()).expanduser().absolute()
+
+    def entries(self) -> list[Entry]:
+        """Oldest first. One that cannot be read is left out, with a warning."""
+        if self.folder.exists() and not self.folder.is_dir():
+            raise CacheError(f"The cache {self.folder} is a file. Name a folder.")
+        found = []
+        for path in self.folder.glob("*.engine"):
+            try:
+                if _ID.fullmatch(path.stem) and (entry := _read_entry(path)):
+                    found.append(entry)
+            except CacheError as error:
+                _log.warning("%s", error)
+        return sorted(found, key=lambda entry: (entry.created, entry.id))
+
+    def serving(self, architecture: Architecture, weights: Weights) -> list[Entry]:
+        """The engines for a checkpoint, stale ones included. Its weights are read only if a baked one might fit."""
+        entries = [entry for entry in self.entries() if entry.architecture == architecture.id]
+        return [e for e in entries if not e.fingerprint or e.fingerprint == weights.fingerprint(e.toolchain.dtype)]
+
+    def build(
+        self,
+        architecture: Architecture,
+        profile: Profile,
+        toolchain: Toolchain,
+        bake: Weights | None = None,
+        control: Control | None = None,
+        device: int = 0,
+    ) -> Entry:
+        """The engine, built now unless it is there. Of two processes that ask at once, one builds and one waits."""
+        control = control or Control()
+        baked = bake.fingerprint(toolchain.dtype) if bake else None
+        identity = json.dumps([architecture.id, asdict(profile), asdict(toolchain), baked], sort_keys=True)
+        path = self.folder / f"{hashlib.sha256(identity.encode()).hexdigest()[:12]}.engine"
+        if entry := _intact_entry(path):
+            return entry
+        with self._locked(path, control):
+            if entry := _intact_entry(path):
+                return entry
+            self._sweep()
+            self._delete(path.stem)
+            started = time.time()
+            recipe = UNetRecipe(architecture, profile, toolchain, baked=bake is not None)
+            run_build(recipe, path, control, device, partial(bake.arrays, toolchain.dtype) if bake else None)
+            name, seconds = bake.name if bake else None, round(time.time() - started, 1)
+            entry = Entry(
+                path, architecture.id, family(architecture), profile, toolchain, baked, name, started, seconds
+            )
+            with replacing(path.with_suffix(".json")) as draft:  # last: from here on the engine is listed
+                draft.write_text(json.dumps(entry.metadata(), indent=1), encoding="utf-8")
+            return entry
+
+    def remove(self, engine_id: str) -> None:
+        with self._writing():
+            if not (_ID.fullmatch(engine_id) and self._delete(engine_id)):
+                raise CacheError(f"{self.folder} has no engine {engine_id!r}. `trt-ext list` shows the ids.")
+
+    def _delete(self, engine_id: str) -> bool:
+        files = [file for file in self.folder.glob(f"{engine_id}.*") if file.suffix != ".lock"]
+        for file in files:
+            file.unlink(missing_ok=True)
+        return bool(files)
+
+    def _sweep(self) -> None:
+        """A power cut leaves a build's folder behind."""
+        for folder in self.folder.glob(f"{WORK_PREFIX}*"):
+            with suppress(OSError):
+                if time.time() - folder.stat().st_mtime > _ABANDONED_SECONDS:
+                    shutil.rmtree(folder)
+
+    @contextmanager
+    def _locked(self, path: Path, control: Control) -> Iterator[None]:
+        with self._writing():
+            self.folder.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(path.with_suffix(".lock"))
+            while not lock.is_locked:
+                control.stop_if_cancelled()
+                with suppress(Timeout):
+                    lock.acquire(timeout=0.2)
+            try:
+                yield
+            finally:
+                lock.release()
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise CacheError(
+                f"The cache {self.folder} cannot be changed ({error.strerror}). Free some space, or name another."
+            ) from error
+
+
+def _read_entry(path: Path) -> Entry | None:
+    try:
+        data = json.loads(path.with_suffix(".json").read_bytes())
+        if data["format"] > FORMAT:
+            raise CacheError(f"The engine {path.stem} is from a newer release. Update this extension to use it.")
+        return Entry(
+            path,
+            data["architecture"],
+            data["family"],
+            Profile(**{axis: Range(*sizes) for axis, sizes in data["profile"].items()}),
+            Toolchain(**data["toolchain"]),
+            data["fingerprint"],
+            data["checkpoint"],
+            float(data["created"]),
+            float(data["build_seconds"]),
+        )
+    except FileNotFoundError:
+        return None
+    except (OSError, AttributeError, KeyError, ProfileError, TypeError, ValueError) as error:
+        raise CacheError(f"The metadata of engine {path.stem} is damaged ({error!r}). Remove or rebuild it.") from error
+
+
+def _intact_entry(path: Path) -> Entry | None:
+    """None where a build should replace what is there."""
+    with suppress(CacheError, EngineError):
+        EngineFile(path)
+        return _read_entry(path)
+    return None

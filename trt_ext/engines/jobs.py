@@ -1,0 +1,118 @@
+"""Runs a build in a child process, where a crash or a cancellation cannot harm the caller."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import numpy as np
+
+from .. import errors
+from ..errors import BuildCancelled, BuildError
+from .recipes import Progress, Recipe
+
+WORK_PREFIX = ".building-"
+# The search path travels as arguments: a portable Python ignores PYTHONPATH, and A1111 takes us off sys.path.
+_CHILD = (
+    "import sys, pathlib; sys.path[:] = sys.argv[2:]; "
+    "from trt_ext.engines.worker import main; main(pathlib.Path(sys.argv[1]))"
+)
+_log = logging.getLogger("trt_ext")
+
+
+class Control:
+    """The caller's side of a build. Subclass it to watch, cancel or hold one; each method is called often."""
+
+    low_priority = False
+
+    def progress(self, phase: str, done: float) -> None:
+        """`phase` is weights, graph, build or kernels, and `done` the fraction of it that is finished."""
+
+    def cancelled(self) -> bool:
+        return False
+
+    def stop_if_cancelled(self) -> None:
+        if self.cancelled():
+            raise BuildCancelled("The build was cancelled.")
+
+
+def run_build(
+    recipe: Recipe,
+    destination: Path,
+    control: Control,
+    device: int = 0,
+    weights: Callable[[Progress], Iterable[tuple[str, np.ndarray]]] | None = None,
+) -> None:
+    """Builds in a folder of its own, so that `destination` is either whole or untouched."""
+    try:
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=WORK_PREFIX, dir=destination.parent.absolute()) as name:
+            folder = Path(name)
+            (folder / "recipe").write_bytes(pickle.dumps(recipe))
+            for key, value in weights(control.progress) if weights else ():
+                control.stop_if_cancelled()
+                np.save(folder / f"{key}.npy", value)
+            _supervise(folder / f"{destination.stem}.engine", control, device)
+            for kernels in folder.glob("*.kernels"):
+                kernels.replace(destination.with_name(kernels.name))
+            (folder / f"{destination.stem}.engine").replace(destination)
+    except OSError as error:
+        raise BuildError(
+            f"The engine cannot be written to {destination.parent} ({error.strerror or error}). "
+            "Free some space there, or choose another folder."
+        ) from error
+
+
+def _supervise(path: Path, control: Control, device: int) -> None:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": str(device) if visible is None else visible.split(",")[device]}
+    command = [sys.executable, "-c", _CHILD, str(path), str(Path(__file__).parents[2]), *sys.path]
+    flags = 0
+    if sys.platform == "win32":
+        flags = subprocess.CREATE_NO_WINDOW | (subprocess.BELOW_NORMAL_PRIORITY_CLASS if control.low_priority else 0)
+    with (
+        path.with_name("log").open("wb") as log,
+        subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log, env=environment, creationflags=flags
+        ) as child,
+    ):
+        try:
+            if sys.platform != "win32" and control.low_priority:
+                os.setpriority(os.PRIO_PROCESS, child.pid, 19)
+            if _follow(child.stdout or (), control):
+                child.wait()
+                return
+            status = child.wait()
+        finally:
+            child.kill()
+            child.wait()
+    last_words = " ".join(path.with_name("log").read_text(errors="replace").strip().splitlines()[-1:])
+    raise BuildError(
+        f"The builder stopped with status {status}{f' ({last_words})' if last_words else ''}. "
+        "Free some memory and try again, or run `trt-ext doctor`."
+    )
+
+
+def _follow(lines: Iterable[bytes], control: Control) -> bool:
+    """Passes on the child's messages, and tells whether it finished. Its heartbeat keeps this loop turning."""
+    for line in lines:
+        control.stop_if_cancelled()
+        if not line.startswith(b"{"):
+            continue  # printed while Python started, before the child took the channel for itself
+        message = json.loads(line)
+        if "phase" in message:
+            control.progress(message["phase"], message["done"])
+        elif "warning" in message:
+            _log.warning(message["warning"])
+        elif "error" in message:
+            raise getattr(errors, message["kind"])(message["error"])
+        elif "finished" in message:
+            return True
+    return False

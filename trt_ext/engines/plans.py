@@ -1,0 +1,109 @@
+"""One TensorRT plan: building it from ONNX, loading it, and compiling its kernels. Needs no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..errors import BuildError, EngineError, ProfileError
+from ..files import replacing
+from ..runtime.flavours import flavour
+from ..runtime.gpu import Gpu
+from . import archive
+
+Ranges = Mapping[str, Sequence[Sequence[int]]]  # an input's minimum, optimum and maximum shape
+
+
+def build_plan(model: bytes | Path, profiles: Sequence[Ranges], gpu: Gpu | None, timings: Path | None = None) -> bytes:
+    tensorrt = flavour()
+    trt, logger = tensorrt.trt, tensorrt.logger
+    try:
+        builder = trt.Builder(logger)
+    except TypeError as error:  # how the bindings report a null builder
+        raise BuildError(f"TensorRT cannot start its builder{logger.said()}. Run `trt-ext doctor`.") from error
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser = trt.OnnxParser(network, logger)  # owns the weights, so it lives until the build ends
+    parsed = parser.parse(model) if isinstance(model, bytes) else parser.parse(model.read_bytes(), str(model))
+    if not parsed or not network.num_outputs:  # the parser takes some text files for empty models
+        causes = "; ".join(parser.get_error(index).desc() for index in range(parser.num_errors)) or "it has no output"
+        raise BuildError(f"TensorRT cannot read the ONNX model ({causes}). Check the file, or export it again.")
+    config = builder.create_builder_config()
+    config.max_aux_streams = 0  # side streams would cost scratch memory that the pieces cannot share
+    tensorrt.configure_build(config, gpu)
+    inputs = {tensor.name: tuple(tensor.shape) for tensor in map(network.get_input, range(network.num_inputs))}
+    for ranges in profiles or [{}]:
+        _add_profile(builder, config, inputs, ranges)
+    cache = tensorrt.use_timing_cache(config, timings.read_bytes() if timings.exists() else b"") if timings else None
+    plan = builder.build_serialized_network(network, config)
+    if plan is None:
+        raise BuildError(f"TensorRT could not build the engine{logger.said()}. Try smaller ranges, or free memory.")
+    if timings and cache is not None:
+        with replacing(timings) as draft:
+            draft.write_bytes(cache.serialize())
+    return bytes(plan)
+
+
+def _add_profile(builder: Any, config: Any, inputs: Mapping[str, tuple[int, ...]], ranges: Ranges) -> None:
+    if unknown := ranges.keys() - inputs.keys():
+        raise ProfileError(f"The model has no input {min(unknown)!r}. Its inputs are {', '.join(inputs)}.")
+    for name, shape in inputs.items():
+        if -1 in shape and name not in ranges:
+            raise ProfileError(f"The input {name} {shape} is dynamic. Give its minimum, optimum and maximum shape.")
+    if not ranges:
+        return
+    profile = builder.create_optimization_profile()
+    for name, shapes in ranges.items():
+        try:
+            profile.set_shape(name, *map(tuple, shapes))
+        except (TypeError, ValueError) as error:
+            raise ProfileError(f"The range {shapes} of {name} is invalid. Give min, opt and max, in order.") from error
+    if config.add_optimization_profile(profile) < 0:
+        raise ProfileError(f"TensorRT refused the ranges {dict(ranges)}{flavour().logger.said()}. Check them.")
+
+
+class Loader:
+    """Loads the plans of one engine file on the current device, and keeps the kernels compiled for them."""
+
+    def __init__(self, path: Path, gpu: Gpu, allocator: Any = None) -> None:
+        self._tensorrt = flavour()
+        self._path, self._kernels_path = path, archive.kernels_path(path, gpu.name)
+        self._allocator = allocator
+        try:
+            self._runtime = self._tensorrt.trt.Runtime(self._tensorrt.logger)
+        except TypeError as error:  # how the bindings report a null runtime
+            raise EngineError(f"TensorRT cannot start{self._tensorrt.logger.said()}. Run `trt-ext doctor`.") from error
+        if allocator is not None:
+            self._runtime.gpu_allocator = allocator
+        self._first: Any = None  # the kernel cache is made through a plan, which must then stay
+        self._kernels: Any = None
+        self._saved_size = 0
+
+    def load(self, serialised: bytes) -> Any:
+        plan = self._runtime.deserialize_cuda_engine(serialised)
+        if plan is None:
+            raise EngineError(
+                f"TensorRT cannot load {self._path}{self._tensorrt.logger.said()}. "
+                "Free some VRAM or, if it was built for another TensorRT or GPU, build it again."
+            )
+        if self._first is None:
+            saved = archive.read_kernels(self._kernels_path)
+            self._first, self._kernels, self._saved_size = plan, self._tensorrt.kernel_cache(plan, saved), len(saved)
+        return plan
+
+    def create_context(self, plan: Any) -> tuple[Any, Any]:
+        """The context, and what must outlive it. Compiles the kernels that are not cached yet."""
+        context, config = self._tensorrt.create_context(plan, self._kernels)
+        if context is None:
+            raise EngineError(f"TensorRT cannot prepare {self._path}{self._tensorrt.logger.said()}. Free some VRAM.")
+        return context, config
+
+    def save_kernels(self) -> None:
+        kernels = None if self._kernels is None else self._kernels.serialize()
+        if kernels is not None and kernels.nbytes != self._saved_size:
+            archive.write_kernels(self._kernels_path, bytes(kernels))
+            self._saved_size = kernels.nbytes
+
+    def __del__(self) -> None:
+        # TensorRT's objects must go in the reverse of the order in which they were made.
+        self._kernels = self._first = self._runtime = None

@@ -1,0 +1,107 @@
+"""The shapes that an engine covers.
+
+Everything here is in the UNet's own units: rows of a call (guidance makes two of one image),
+latent pixels (8 pixels each), and the length of the encoded prompt (77 for each 75 tokens typed).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..errors import ProfileError
+
+PIXELS_PER_LATENT = 8
+_SIDES = ("height", "width")
+
+
+class Shape(NamedTuple):
+    """The sizes of one call."""
+
+    batch: int
+    height: int
+    width: int
+    tokens: int
+
+    def __str__(self) -> str:
+        return f"{shown('width', self.width)}x{shown('height', self.height)}, batch {self.batch}, {self.tokens} tokens"
+
+
+LIMITS = Shape(batch=128, height=1024, width=1024, tokens=7700)
+
+
+class Range(NamedTuple):
+    min: int
+    opt: int
+    max: int
+
+
+@dataclass(frozen=True)
+class Profile:
+    batch: Range
+    height: Range
+    width: Range
+    tokens: Range
+
+    def __post_init__(self) -> None:
+        for axis, limit in LIMITS._asdict().items():
+            low, best, high = getattr(self, axis)
+            given = f"{axis} {shown(axis, low)}:{shown(axis, best)}:{shown(axis, high)}"
+            if low > high:
+                raise ProfileError(f"In {given}, the minimum is above the maximum. Give MIN:OPT:MAX in rising order.")
+            if not low <= best <= high:
+                raise ProfileError(f"In {given}, the optimum is outside the range. Give MIN:OPT:MAX in rising order.")
+            if low < 1 or high > limit:
+                raise ProfileError(
+                    f"The {given} is out of bounds. Keep it from {shown(axis, 1)} to {shown(axis, limit)}."
+                )
+
+    @classmethod
+    def fixed(cls, shape: Shape) -> Profile:
+        return cls(*(Range(size, size, size) for size in shape))
+
+    @classmethod
+    def default(cls, family: str) -> Profile:
+        """Reaches a 2x hires pass of the family's usual sizes, and 20 chunks of prompt."""
+        usual, largest = {"sd2": (96, 256), "sdxl": (128, 320), "sdxl-refiner": (128, 320)}.get(family, (64, 256))
+        side = Range(8, usual, largest)
+        return cls(Range(1, 2, 8), side, side, Range(77, 77, 1540))
+
+    @property
+    def corners(self) -> tuple[Shape, Shape, Shape]:
+        """The smallest, the optimal and the largest shape."""
+        low, best, high = map(Shape, self.batch, self.height, self.width, self.tokens)
+        return low, best, high
+
+    @property
+    def is_fixed(self) -> bool:
+        return len(set(self.corners)) == 1
+
+    def misses(self, shape: Shape) -> list[str]:
+        """The axes along which `shape` lies outside."""
+        low, _, high = self.corners
+        return [axis for i, axis in enumerate(Shape._fields) if not low[i] <= shape[i] <= high[i]]
+
+    def span(self, axis: str) -> str:
+        low, _, high = (shown(axis, size) for size in getattr(self, axis))
+        return str(low) if low == high else f"{low}-{high}"
+
+    def __str__(self) -> str:
+        return f"{self.span('width')} x {self.span('height')}, batch {self.span('batch')}, {self.span('tokens')} tokens"
+
+
+def shown(axis: str, size: int) -> int:
+    """A size as users know it: sides in pixels."""
+    return size * PIXELS_PER_LATENT if axis in _SIDES else size
+
+
+def typed_range(axis: str, sizes: Sequence[int]) -> Range:
+    """The range for a minimum, optimum and maximum as users give them: sides in pixels."""
+    if axis not in _SIDES:
+        return Range(*sizes)
+    for pixels in sizes:
+        if pixels % PIXELS_PER_LATENT:
+            nearest = max(round(pixels / PIXELS_PER_LATENT), 1) * PIXELS_PER_LATENT
+            raise ProfileError(f"The {axis} {pixels} is not a multiple of {PIXELS_PER_LATENT}. Try {nearest}.")
+    return Range(*(pixels // PIXELS_PER_LATENT for pixels in sizes))

@@ -1,0 +1,128 @@
+"""What a build makes. A recipe is sent to the child process, which calls its `write`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from ..errors import BuildError
+from ..networks import pieces
+from ..networks.architecture import Architecture
+from ..networks.graph import Dim, Graph
+from ..networks.onnx_file import to_model
+from ..networks.unet import unet_graph
+from ..runtime.gpu import gpu
+from . import archive
+from .plans import Ranges, build_plan
+from .profile import Profile
+from .program import Program, Role, Step, TensorSpec
+from .toolchain import REFERENCE, Toolchain
+
+Progress = Callable[[str, float], None]  # the phase, and the fraction of it that is done
+
+
+@dataclass(frozen=True)
+class UNetRecipe:
+    architecture: Architecture
+    profile: Profile
+    toolchain: Toolchain
+    baked: bool = False  # the weights then lie beside the engine being written, as KEY.npy
+
+    def bakes(self, shape: Sequence[object]) -> bool:
+        """Biases and gains stay inputs: with them constant too, TensorRT for RTX 1.6 builds a wrong engine."""
+        return self.baked and len(shape) > 1
+
+    def write(self, path: Path, progress: Progress) -> None:
+        progress("graph", 0)
+        graph = unet_graph(self.architecture, self.toolchain.dtype)
+        parts = list(pieces.cut(graph))
+
+        def weight(key: str) -> np.ndarray:
+            return np.load(path.with_name(f"{key}.npy"))
+
+        forms = [None if self.baked else to_model(piece).SerializeToString() for piece, _ in parts]
+        total = len(parts) if self.baked else len(set(forms))
+        built: dict[bytes | None, int] = {}
+        steps = []
+        with archive.writing(path) as file:
+            progress("build", 0)
+            for (piece, names), form in zip(parts, forms, strict=True):
+                baked = [name for name in piece.weights if self.bakes(piece.types[name].shape)]
+                if form is None or form not in built:
+                    stored = [numpy_helper.from_array(weight(names[name]), name) for name in baked]
+                    built[form] = file.add_piece(self._compile(piece, to_model(piece, stored).SerializeToString()))
+                    progress("build", (built[form] + 1) / total)
+                steps.append(Step(built[form], {name: names[name] for name in names if name not in baked}))
+            unbaked = [key for key in graph.weights if not self.bakes(graph.types[key].shape)]
+            tensors = (
+                *(self._spec(graph, name, "input") for name in graph.inputs),
+                *(self._spec(graph, name, "output") for name in graph.outputs),
+                *(self._spec(graph, key, "weight") for key in ([] if self.baked else unbaked)),
+            )
+            held = {key: weight(key) for key in unbaked} if self.baked else {}
+            file.finish(Program(self.toolchain.runner, tensors, tuple(steps)), held)
+
+    def _compile(self, piece: Graph, model: bytes) -> bytes:
+        if self.toolchain.runner == REFERENCE:
+            return model
+        return build_plan(model, [{name: self._sizes(piece, name) for name in piece.inputs}], gpu())
+
+    def _sizes(self, graph: Graph, name: str) -> list[tuple[int, ...]]:
+        return [graph.types[name].sizes(corner._asdict()) for corner in self.profile.corners]
+
+    def _spec(self, graph: Graph, name: str, role: Role) -> TensorSpec:
+        dtype, shape = graph.types[name]
+        low, best, high = self._sizes(graph, name)
+        return TensorSpec(
+            name, role, dtype, low, best, high, tuple(str(d) if isinstance(d, Dim) else "" for d in shape)
+        )
+
+
+@dataclass(frozen=True)
+class OnnxRecipe:
+    """Somebody's ONNX file, as one bare plan that other TensorRT tools can open."""
+
+    model: Path
+    profiles: Sequence[Ranges]
+    runner: str
+    timings: Path | None = None
+
+    def write(self, path: Path, progress: Progress) -> None:
+        progress("build", 0)
+        if self.runner == REFERENCE:
+            self._write_reference(path)
+        else:
+            path.write_bytes(build_plan(self.model, self.profiles, gpu(), self.timings))
+        progress("build", 1)
+
+    def _write_reference(self, path: Path) -> None:
+        try:
+            model = onnx.load(str(self.model))
+            serialised = model.SerializeToString()
+        except Exception as error:  # protobuf's errors share no base but this
+            raise BuildError(f"{self.model} is no ONNX model under 2 GiB ({error}). Export it again.") from error
+        ranges = self.profiles[0] if self.profiles else {}
+        stored = {tensor.name for tensor in model.graph.initializer}
+
+        def spec(value: onnx.ValueInfoProto, role: Role) -> TensorSpec:
+            declared = [dim.dim_value or -1 for dim in value.type.tensor_type.shape.dim]
+            low, best, high = map(tuple, ranges.get(value.name, [declared] * 3))
+            element = onnx.TensorProto.DataType.Name(value.type.tensor_type.elem_type).lower()
+            dtype = {"float": "float32", "double": "float64"}.get(element, element)
+            return TensorSpec(value.name, role, dtype, low, best, high)
+
+        tensors = (
+            *(spec(value, "input") for value in model.graph.input if value.name not in stored),
+            *(spec(value, "output") for value in model.graph.output),
+        )
+        with archive.writing(path) as file:
+            step = Step(file.add_piece(serialised), {tensor.name: tensor.name for tensor in tensors})
+            file.finish(Program(REFERENCE, tensors, (step,)), {})
+
+
+Recipe = UNetRecipe | OnnxRecipe

@@ -1,0 +1,75 @@
+"""Runs an engine's pieces on ONNX Runtime on the CPU: slow, but it tells a wrong graph from a wrong engine."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import EngineError
+from ..runtime.extras import require
+from .archive import EngineFile
+from .binding import Binding
+from .program import Program, Sizes
+
+
+class ReferenceRunner:
+    device = torch.device("cpu")
+
+    def __init__(self, file: EngineFile, program: Program) -> None:
+        ort = require("onnxruntime", "The reference runner")
+        options = ort.SessionOptions()
+        options.enable_cpu_mem_arena = False  # each piece would keep its own peak
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # idle pieces would burn the cores
+        options.log_severity_level = 4  # it raises what matters
+        self.program, self.held = program, file.held()
+        try:
+            self.pieces = [ort.InferenceSession(piece, options, ["CPUExecutionProvider"]) for piece in file.pieces()]
+        except EngineError:
+            raise
+        except Exception as error:  # its exceptions share no base but this
+            raise EngineError(f"ONNX Runtime cannot load {file.path} ({error}). Install 1.20 or later.") from error
+
+    def activate(self) -> None:
+        """Nothing is compiled."""
+
+    def session(self, shapes: Mapping[str, Sizes]) -> ReferenceSession:
+        return ReferenceSession(self, shapes)
+
+    def release(self) -> None:
+        """Nothing is kept between calls."""
+
+
+class ReferenceSession:
+    def __init__(self, runner: ReferenceRunner, shapes: Mapping[str, Sizes]) -> None:
+        self._runner = runner
+        inputs = runner.program.inputs
+        self.tensors = {name: torch.empty(shapes[name], dtype=getattr(torch, inputs[name].dtype)) for name in inputs}
+
+    def run(self, inputs: Mapping[str, Tensor], weights: Binding, as_graph: bool) -> dict[str, Tensor]:
+        runner, program = self._runner, self._runner.program
+        values = {name: self.tensors[name].copy_(value).numpy() for name, value in inputs.items()} | runner.held
+
+        def value_of(name: str) -> np.ndarray:
+            if name in values:
+                return values[name]
+            return weights[name].detach().to("cpu", getattr(torch, program.weights[name].dtype)).contiguous().numpy()
+
+        for index, step in enumerate(program.steps):
+            piece = runner.pieces[step.piece]
+            feed = {local.name: value_of(step.names[local.name]) for local in piece.get_inputs()}
+            try:
+                results = piece.run(None, feed)
+            except Exception as error:  # its exceptions share no base but this
+                raise EngineError(f"ONNX Runtime failed in step {index} ({error}). Check the inputs.") from error
+            values.update(zip((step.names[local.name] for local in piece.get_outputs()), results, strict=True))
+            for name in step.names.values():
+                if program.last_use[name] == index and name not in program.outputs:
+                    values.pop(name, None)
+        self.tensors.update({name: torch.from_numpy(values[name]) for name in program.outputs})
+        return {name: self.tensors[name].clone() for name in program.outputs}
+
+    def close(self) -> None:
+        """Nothing is in flight."""

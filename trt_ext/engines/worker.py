@@ -1,0 +1,76 @@
+"""The child process of a build. It reports to `jobs` in lines of JSON, and ends when nobody listens."""
+
+from __future__ import annotations
+
+import json
+import os
+import pickle
+import shutil
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from ..errors import EngineError, TrtExtError
+from ..runtime.gpu import Gpu, gpu
+from .archive import EngineFile
+from .plans import Loader
+from .recipes import Progress, Recipe
+from .toolchain import REFERENCE
+
+_HEARTBEAT_SECONDS = 0.2
+
+
+def main(path: Path) -> None:
+    """Builds the engine `path` from the recipe beside it."""
+    channel = os.dup(1)
+    os.dup2(2, 1)  # what libraries print must not get into the channel
+    lock = threading.Lock()
+
+    def send(**message: Any) -> None:
+        try:
+            with lock:
+                os.write(channel, json.dumps(message).encode() + b"\n")
+        except OSError:  # the parent was killed
+            shutil.rmtree(path.parent, ignore_errors=True)
+            os._exit(1)
+
+    def beat() -> None:
+        while True:
+            send()
+            time.sleep(_HEARTBEAT_SECONDS)
+
+    def progress(phase: str, done: float) -> None:
+        send(phase=phase, done=done)
+
+    threading.Thread(target=beat, daemon=True).start()
+    try:
+        recipe: Recipe = pickle.loads(path.with_name("recipe").read_bytes())
+        recipe.write(path, progress)
+        if card := gpu():
+            try:
+                _compile_kernels(EngineFile(path), card, progress)
+            except EngineError as error:  # the engine is whole; its first use compiles them, or says why not
+                send(warning=f"The kernels were not compiled ahead of use. {error}")
+    except TrtExtError as error:
+        send(error=str(error), kind=type(error).__name__)
+    except OSError as error:
+        send(error=f"The build cannot read or write its files ({error}). Free some disk space.", kind="BuildError")
+    else:
+        send(finished=True)
+    sys.stderr.flush()
+    os._exit(0)  # TensorRT's teardown takes time and gains nothing
+
+
+def _compile_kernels(file: EngineFile, card: Gpu, progress: Progress) -> None:
+    if file.program and file.program.runner == REFERENCE:
+        return
+    progress("kernels", 0)
+    loader = Loader(file.path, card)
+    for index, piece in enumerate(file.pieces(), start=1):
+        plan = loader.load(piece)
+        context, config = loader.create_context(plan)
+        del context, config, plan  # one piece in VRAM at a time
+        progress("kernels", index / (file.program.pieces if file.program else 1))
+    loader.save_kernels()

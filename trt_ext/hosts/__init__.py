@@ -1,0 +1,1 @@
+"""One adapter for each program that calls a UNet."""

@@ -1,0 +1,32 @@
+"""Why a call ran on PyTorch."""
+
+from __future__ import annotations
+
+from enum import Enum
+from typing import NamedTuple
+
+
+class Why(Enum):
+    """Whole sentences without values, so that they can be translated. The values go into `Reason.detail`."""
+
+    UNSUPPORTED = "This model is not a Stable Diffusion UNet that TensorRT can run."
+    UNAVAILABLE = "TensorRT cannot be used on this machine."
+    MODIFIED = "Something has changed the UNet in a way that the engine would ignore."
+    FEATURE = "This call uses a feature that the engine would ignore."
+    NO_GPU = "The UNet's weights are not all on the GPU."
+    PRECISION = "The UNet does not compute in fp16, as the engines do."
+    NO_MEMORY = "There is not enough free VRAM for the engine."
+    NO_ENGINE = "There is no engine for this model yet."
+    NOT_COVERED = "No engine covers this size."
+    UNCHECKED = "PyTorch's own result is not finite, so the engine cannot be checked against it."
+    WRONG = "The engine's result differs from PyTorch's."
+    SLOWER = "PyTorch is faster than the engines for this size."
+    FAILED = "The engine failed."
+
+
+class Reason(NamedTuple):
+    why: Why
+    detail: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.why.value} {self.detail}".strip()

@@ -1,0 +1,105 @@
+"""Chooses the engine for a shape: the fastest that passed its check, if it beats PyTorch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..engines.cache import Entry
+from ..engines.profile import Shape, shown
+from ..errors import TrtExtError
+from . import verdicts
+from .call import Call
+from .check import TOLERANCE, Verdict, check
+from .pace import Pace
+from .reasons import Reason, Why
+
+
+class Route(NamedTuple):
+    target: Entry | Reason
+    pace: Pace | None = None  # where speed decided
+
+
+class Refused(Exception):
+    """An engine cannot take this call."""
+
+    def __init__(self, reason: Reason) -> None:
+        self.reason = reason
+
+
+def choose(
+    entries: Sequence[Entry],
+    call: Call,
+    run: Callable[[Entry, Call], Tensor],
+    conditions: str,
+    measure_again: bool,
+    insist: bool,
+) -> Route:
+    """`entries` fit the weights; `run` raises `Refused` or a `TrtExtError` where one cannot run.
+
+    With `insist`, speed does not count: the most specialised engine that passed is taken.
+    """
+    covering = [entry for entry in entries if not misses(entry, call.shape)]
+    if not covering:
+        return Route(_not_covered(entries, call.shape))
+    passed: dict[Entry, Verdict] = {}
+    problems: list[Reason] = []
+    measured = False
+    for entry in covering:
+        verdict = verdicts.load(entry).get(conditions, {}).get(call.shape)
+        try:
+            if verdict is None or (measure_again and verdict.passed):
+                verdict, measured = _checked(entry, call, run, conditions), True
+        except Refused as refusal:
+            problems.append(refusal.reason)
+        except TrtExtError as error:
+            problems.append(Reason(Why.FAILED, str(error)))
+        else:
+            if verdict.passed:
+                passed[entry] = verdict
+            else:
+                detail = f"Engine {entry.id} is off by {verdict.error:.3g}, where {TOLERANCE} is allowed."
+                problems.append(Reason(Why.WRONG, f"{detail} Remove it to have it built and checked again."))
+    if not passed:
+        return Route(problems[0])
+    if insist:
+        return Route(min(passed, key=lambda entry: (entry.kind != "baked", not entry.profile.is_fixed)))
+    return _fastest(passed, measured)
+
+
+def misses(entry: Entry, shape: Shape) -> list[str]:
+    """The axes along which the engine falls short. A batch above a dynamic range is run in parts."""
+    splits = entry.profile.batch.min == 1 < entry.profile.batch.max < shape.batch
+    return [axis for axis in entry.profile.misses(shape) if not (axis == "batch" and splits)]
+
+
+def _checked(entry: Entry, call: Call, run: Callable[[Entry, Call], Tensor], conditions: str) -> Verdict:
+    with torch.no_grad():
+        verdict = check(lambda probe: run(entry, probe), call)
+    if verdict is None:
+        raise Refused(Reason(Why.UNCHECKED))
+    verdicts.store(entry, conditions, call.shape, verdict)
+    return verdict
+
+
+def _fastest(passed: dict[Entry, Verdict], measured: bool) -> Route:
+    entry = min(passed, key=lambda entry: passed[entry].engine_ms)
+    verdict = passed[entry]
+    if verdict.engine_ms < verdict.pytorch_ms:
+        return Route(entry, Pace(verdict.engine_ms, measured))
+    detail = f"A step takes {verdict.pytorch_ms:.1f} ms against {verdict.engine_ms:.1f} ms."
+    return Route(Reason(Why.SLOWER, detail), Pace(verdict.pytorch_ms, measured))
+
+
+def _not_covered(entries: Sequence[Entry], shape: Shape) -> Reason:
+    if not entries:
+        return Reason(Why.NO_ENGINE)
+    nearest = min(entries, key=lambda entry: (entry.profile.is_fixed, len(misses(entry, shape))))
+    gaps = [
+        f"{axis} is {shown(axis, getattr(shape, axis))}, and the nearest engine takes {nearest.profile.span(axis)}"
+        for axis in misses(nearest, shape)
+    ]
+    return Reason(Why.NOT_COVERED, f"The {'; the '.join(gaps)}.")

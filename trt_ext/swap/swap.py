@@ -1,0 +1,230 @@
+"""The swap for one UNet: the way of a call from the host's adapter to an engine or back to PyTorch."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from ..engines.binding import Binding
+from ..engines.cache import EngineCache, Entry
+from ..engines.profile import Shape
+from ..engines.toolchain import REFERENCE, Toolchain
+from ..errors import TrtExtError
+from ..networks.architecture import Architecture
+from ..runtime.gpu import gpu
+from ..utilities import Engine
+from .call import Call
+from .reasons import Reason, Why
+from .router import Refused, Route, choose, misses
+from .watch import Rules, Watch
+from .weights import HostWeights, room_for
+
+_KEPT_ENGINES = 8
+_log = logging.getLogger("trt_ext")
+
+
+class Swap:
+    """Engines that are added to the cache come into use at `refresh`, never in between."""
+
+    def __init__(
+        self,
+        unet: Module,
+        rules: Rules,
+        cache: EngineCache,
+        runner: str,
+        attention: Callable[[], str],
+        insist: bool = False,
+    ) -> None:
+        """`attention` names the host's attention backend. With `insist`, an engine is used even if it is slower."""
+        self.cache, self.runner = cache, runner
+        self._insist = insist or runner == REFERENCE
+        self.calls: Counter[str] = Counter()  # by what ran: an engine's id, or "pytorch"
+        self.last: Entry | Reason | None = None
+        self._watch, self._attention = Watch(unet, rules), attention
+        self._weights = HostWeights("float32" if runner == REFERENCE else "float16", on_gpu=runner != REFERENCE)
+        self._entries: list[Entry] | None = None
+        self._routed_over: list[Entry] = []
+        self._routes: dict[tuple[Shape, str | None], Route] = {}
+        self._engines: dict[Entry, Engine] = {}
+        self._used: set[Entry] = set()
+        self._told: set[Reason] = set()
+        self._situation: object = None
+
+    @property
+    def architecture(self) -> Architecture:
+        return self._watch.architecture
+
+    def run(self, call: Call, prepare: Callable[[Call, Binding], Reason | None] | None = None) -> Tensor:
+        """The call's result, from an engine or from PyTorch.
+
+        `prepare` sees each call that an engine could take, and may build one, or give a reason for PyTorch.
+        """
+        host = self._admit(call)
+        if isinstance(host, Reason):
+            self.note(host)
+            return call.on_pytorch()
+        obstacle = prepare(call, host) if prepare else None
+        route = Route(obstacle) if obstacle else self.route(call, host)
+        with route.pace.timing(call.sample.device) if route.pace else nullcontext():
+            if isinstance(route.target, Entry):
+                try:
+                    result = self._infer(host, route.target, call)
+                except Refused as refusal:
+                    route = self._give_up(self._key(call, host), refusal.reason)
+                except TrtExtError as error:
+                    route = self._give_up(self._key(call, host), Reason(Why.FAILED, str(error)))
+                else:
+                    self.note(route.target)
+                    return result
+            self.note(route.target)
+            return call.on_pytorch()
+
+    def _admit(self, call: Call) -> Binding | Reason:
+        """The host's weights, or why no engine at all could take this call."""
+        weights = self._watch.look()
+        if isinstance(weights, Reason):
+            return weights
+        if not call.fits(self.architecture):
+            return Reason(Why.FEATURE, "Its tensors do not have the usual shapes.")
+        device = call.sample.device
+        if self.runner != REFERENCE and device.type != "cuda":
+            return Reason(Why.NO_GPU, f"It runs on {device}.")
+        if self.runner != REFERENCE and (dtype := _computing_dtype(call.sample)) != torch.float16:
+            return Reason(Why.PRECISION, f"It uses {dtype}; load the model in float16.")
+        if self._situation != (self.architecture.id, device):
+            try:
+                self.toolchain = Toolchain.current(self.runner, device.index or 0)
+            except TrtExtError as error:
+                return Reason(Why.UNAVAILABLE, str(error))
+            self.close()
+            self._situation = (self.architecture.id, device)
+        try:
+            self._listed()
+        except TrtExtError as error:
+            return Reason(Why.FAILED, str(error))
+        host = Binding(weights)
+        return self._weights.begin(host, device) or host
+
+    def route(self, call: Call, host: Binding) -> Route:
+        """Checks the engines that have no verdict for this shape yet."""
+        key = self._key(call, host)
+        route = self._routes.get(key)
+        outdated = bool(route and route.pace and route.pace.has_changed())
+        if route is None or outdated:
+            entries = self.fitting(call, host)
+            route = choose(entries, call, partial(self._infer, host), self._conditions(call), outdated, self._insist)
+            self._routes[key] = route
+            self._unload_unrouted()
+        return route
+
+    def fitting(self, call: Call, host: Binding) -> list[Entry]:
+        """The engines that fit these weights, less baked ones that miss the shape."""
+        fingerprint = self._key(call, host)[1]
+        return [entry for entry in self._listed() if entry.fingerprint in (None, fingerprint)]
+
+    def note(self, outcome: Entry | Reason) -> None:
+        """Records what ran. A reason is logged the first time."""
+        if isinstance(outcome, Entry) and outcome not in self._used:
+            self._used.add(outcome)
+            outcome.mark_used()
+        self.last = outcome
+        self.calls[outcome.id if isinstance(outcome, Entry) else "pytorch"] += 1
+        if isinstance(outcome, Reason) and outcome not in self._told:
+            self._told.add(outcome)
+            _log.warning("Running on PyTorch. %s", outcome)
+
+    def refresh(self) -> None:
+        """Reads the cache again at the next call, and gives engines that failed another chance."""
+        self._entries = None
+        self._used.clear()
+        self._routes = {key: route for key, route in self._routes.items() if route.pace}
+        self._weights.doubt()
+
+    def release_memory(self) -> None:
+        """Between sampling passes, so that the host can decode or offload. Shared engines stay ready."""
+        self._weights.release()
+        for engine in self._engines.values():
+            engine.release_memory()
+
+    def close(self) -> None:
+        """Unloads everything. The next call starts afresh."""
+        self.release_memory()
+        self._unload(lambda entry: True)
+        self._entries, self._routes = None, {}
+
+    def _listed(self) -> list[Entry]:
+        if self._entries is None:
+            wanted = (self.architecture.id, self.toolchain)
+            self._entries = [entry for entry in self.cache.entries() if (entry.architecture, entry.toolchain) == wanted]
+            if self._entries != self._routed_over:
+                self._routes, self._routed_over = {}, self._entries
+        return self._entries
+
+    def _key(self, call: Call, host: Binding) -> tuple[Shape, str | None]:
+        """The weights' values matter only where a baked engine could take the call."""
+        shape = call.shape
+        baked = [entry.fingerprint for entry in self._listed() if entry.fingerprint and not misses(entry, shape)]
+        if not baked:
+            return shape, None
+        fingerprint = self._weights.fingerprint(host, call)
+        self._unload(lambda entry: entry.fingerprint not in (None, fingerprint))
+        return shape, fingerprint if fingerprint in baked else None
+
+    def _conditions(self, call: Call) -> str:
+        card = gpu(call.sample.device.index or 0) if call.sample.is_cuda else None
+        machine = f"{card.name}, driver {card.driver}" if card else "CPU"
+        return f"{machine}, torch {torch.__version__}, {self._attention()}"
+
+    def _infer(self, host: Binding, entry: Entry, call: Call) -> Tensor:
+        weights = Binding({}) if entry.fingerprint else self._weights.for_shared_engine(host, call)
+        if isinstance(weights, Reason):
+            raise Refused(weights)
+        engine, inputs, most = self._engine(entry, call.sample.device), call.inputs, entry.profile.batch.max
+        if len(call.sample) <= most:
+            result = engine.infer(inputs, weights=weights)["latent"]
+        else:
+            count = -(-len(call.sample) // most)  # equal parts share one set of buffers
+            parts = zip(*(value.tensor_split(count) for value in inputs.values()), strict=True)
+            feeds = [dict(zip(inputs, part, strict=True)) for part in parts]
+            result = torch.cat([engine.infer(feed, weights=weights)["latent"] for feed in feeds])
+        return result.to(call.sample.device, _computing_dtype(call.sample))
+
+    def _engine(self, entry: Entry, device: torch.device) -> Engine:
+        engine = self._engines.pop(entry, None)
+        if engine is None:
+            if entry.fingerprint and not room_for(entry.bytes, device):
+                raise Refused(Reason(Why.NO_MEMORY, f"Engine {entry.id} takes {entry.bytes / 2**30:.1f} GiB."))
+            if len(self._engines) >= _KEPT_ENGINES:
+                self._engines.pop(next(iter(self._engines))).reset()
+            engine = Engine(entry.path)
+            engine.load(device)
+        self._engines[entry] = engine
+        return engine
+
+    def _give_up(self, key: tuple[Shape, str | None], reason: Reason) -> Route:
+        """Not tried again on every step, only after `refresh`."""
+        self._routes[key] = Route(reason)
+        self._unload_unrouted()
+        self.release_memory()
+        return self._routes[key]
+
+    def _unload_unrouted(self) -> None:
+        routed = {route.target for route in self._routes.values()}
+        self._unload(lambda entry: entry not in routed)
+
+    def _unload(self, unwanted: Callable[[Entry], bool]) -> None:
+        for entry in list(filter(unwanted, self._engines)):
+            self._engines.pop(entry).reset()
+
+
+def _computing_dtype(sample: Tensor) -> torch.dtype:
+    if not (sample.is_cuda and torch.is_autocast_enabled()):
+        return sample.dtype
+    return torch.get_autocast_dtype("cuda") if torch.__version__ >= "2.4" else torch.get_autocast_gpu_dtype()

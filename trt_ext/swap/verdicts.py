@@ -1,0 +1,43 @@
+"""The results of checks, kept beside each engine as ID.verdicts."""
+
+from __future__ import annotations
+
+import json
+import logging
+
+from ..engines.cache import Entry
+from ..engines.profile import Shape
+from ..files import replacing
+from .check import Verdict
+
+_log = logging.getLogger("trt_ext")
+
+# By the conditions of the check (GPU, driver, torch, attention backend), then by shape.
+Verdicts = dict[str, dict[Shape, Verdict]]
+
+
+def load(entry: Entry) -> Verdicts:
+    """Empty where the file is missing or damaged: the checks are then made again."""
+    verdicts: Verdicts = {}
+    try:
+        for row in json.loads(entry.path.with_suffix(".verdicts").read_bytes()):
+            verdict = Verdict(*(float(row[name]) for name in Verdict._fields))
+            verdicts.setdefault(row["conditions"], {})[Shape(*row["shape"])] = verdict
+    except (OSError, KeyError, TypeError, ValueError):
+        return {}
+    return verdicts
+
+
+def store(entry: Entry, conditions: str, shape: Shape, verdict: Verdict) -> None:
+    verdicts = load(entry)
+    verdicts.setdefault(conditions, {})[shape] = verdict
+    rows = [
+        {"conditions": conditions, "shape": shape, **verdict._asdict()}
+        for conditions, by_shape in verdicts.items()
+        for shape, verdict in by_shape.items()
+    ]
+    try:
+        with replacing(entry.path.with_suffix(".verdicts")) as draft:
+            draft.write_text(json.dumps(rows), encoding="utf-8")
+    except OSError as error:
+        _log.warning("The check of engine %s cannot be saved (%s), so it will be repeated.", entry.id, error)

@@ -1,0 +1,129 @@
+"""Notices, at every call, whatever has been done to a UNet's modules and weights since the last."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from itertools import chain
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.nn import Module
+from torch.nn.modules import module as torch_modules
+
+from ..errors import ModelError
+from ..networks.architecture import Architecture
+from ..networks.live import recognise_module
+from .reasons import Reason, Why
+
+
+class Rules(NamedTuple):
+    """What a host knows about its own modules. The swap knows hooks, overridden methods and padding by itself."""
+
+    objection: Callable[[Module], str | None]  # what, on this module, the engine would ignore
+    watched: Collection[str] = ()  # the attributes that `objection` reads
+    harmless: Callable[[Module, str, Any], bool] = lambda module, name, function: False  # a hook or an override
+    trims_after_conv: bool = False  # see `Architecture`
+
+
+# All that a UNet takes from torch.
+TORCH_LAYERS = (
+    *(nn.Conv2d, nn.Linear, nn.GroupNorm, nn.LayerNorm, nn.SiLU),
+    *(nn.Dropout, nn.Identity, nn.ModuleList, nn.Sequential),
+)
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+_GLOBAL_HOOKS = (torch_modules._global_forward_hooks, torch_modules._global_forward_pre_hooks)
+
+
+class Watch:
+    """Holds the modules' own dictionaries, never a weight, so the host stays free to move or drop them.
+
+    The full inspection takes tens of milliseconds. It is repeated only when a snapshot, which takes a
+    fraction of one, has changed.
+    """
+
+    def __init__(self, unet: Module, rules: Rules) -> None:
+        self._unet, self._rules = unet, rules
+        self._seen: object = None
+        self._inspect()
+
+    def look(self) -> dict[str, Tensor] | Reason:
+        """The weights by LDM key, or why the engine must not run."""
+        if self._snapshot() != self._seen:
+            self._inspect()
+        if self._objection:
+            return self._objection
+        weights: dict[str, Any] = dict(zip(self._keys, map(dict.get, self._holders, self._leaves), strict=True))
+        if set(map(type, weights.values())) != self._weight_types:  # one was removed, or quantised
+            self._inspect()
+            return self.look()
+        return weights
+
+    def _snapshot(self) -> object:
+        return (
+            list(map(len, self._attributes)),
+            list(map(type, self._modules)),
+            list(map(id, chain.from_iterable(map(dict.values, self._children)))),
+            list(map(id, map(dict.get, self._watched_in, self._watched))),
+            list(chain.from_iterable(filter(None, self._hooks))),
+        )
+
+    def _inspect(self) -> None:
+        named = dict(self._unet.named_modules(remove_duplicate=False))
+        self._modules = list(named.values())
+        self._attributes = [vars(module) for module in self._modules]
+        self._children = [module._modules for module in self._modules if module._modules]
+        self._hooks = [*_GLOBAL_HOOKS, *(getattr(module, kind) for module in self._modules[1:] for kind in _HOOKS)]
+        names = {"padding_mode", *self._rules.watched}
+        watched = [(vars(m), name) for m in self._modules for name in (names & vars(m).keys()) | set(_overrides(m))]
+        self._watched_in, self._watched = [holder for holder, _ in watched], [name for _, name in watched]
+        self._pinned = [holder[name] for holder, name in watched]  # alive, so that no new value can take their ids
+        self._seen = self._snapshot()
+        self._objection = self._first_objection(named) or self._bind(named)
+
+    def _bind(self, named: dict[str, Module]) -> Reason | None:
+        try:
+            live = recognise_module(self._unet, self._rules.trims_after_conv)
+        except ModelError as error:
+            return Reason(Why.MODIFIED, str(error))
+        self.architecture: Architecture = live.architecture
+        places = [name.rpartition(".") for name in live.names.values()]
+        self._keys = list(live.names)
+        self._holders = [named[owner]._parameters for owner, _, _ in places]
+        self._leaves = [leaf for _, _, leaf in places]
+        self._weight_types = set(map(type, map(dict.get, self._holders, self._leaves)))
+        if odd := [kind.__name__ for kind in self._weight_types if kind.__module__.partition(".")[0] != "torch"]:
+            return Reason(Why.MODIFIED, f"Some weights are of type {odd[0]}.")
+        return None
+
+    def _first_objection(self, named: dict[str, Module]) -> Reason | None:
+        if any(_GLOBAL_HOOKS):
+            return Reason(Why.MODIFIED, "There is a hook on every module.")
+        for name, module in named.items():
+            if what := self._rules.objection(module) or self._patch_on(module):
+                return Reason(Why.MODIFIED, f"{name or 'The UNet'} has {what}.")
+        return None
+
+    def _patch_on(self, module: Module) -> str | None:
+        if getattr(module, "padding_mode", "zeros") != "zeros":
+            return f"{module.padding_mode} padding (tiling)"
+        patches = [(name, vars(module)[name]) for name in _overrides(module)]
+        if module is self._unet:  # its hooks run around us, and its forward is ours
+            patches = [(name, function) for name, function in patches if name != "forward"]
+        else:
+            patches += [("hook", hook) for kind in _HOOKS for hook in getattr(module, kind).values()]
+        for name, function in patches:
+            if not (_is_original(module, name, function) or self._rules.harmless(module, name, function)):
+                origin = getattr(function, "__module__", None) or type(function).__name__
+                return f"a hook from {origin}" if name == "hook" else f"its {name} replaced by {origin}"
+        return None
+
+
+def _overrides(module: Module) -> list[str]:
+    """The methods of its class that this one module has replaced."""
+    return [name for name, value in vars(module).items() if callable(value) and hasattr(type(module), name)]
+
+
+def _is_original(module: Module, name: str, function: Any) -> bool:
+    """Extensions undo a patch by assigning the old method, which stays behind as an attribute."""
+    own = getattr(type(module), name, None)
+    return getattr(function, "__self__", None) is module and getattr(function, "__func__", None) is own
