@@ -51,8 +51,8 @@ def test_a_second_checkpoint_needs_no_build_and_the_first_comes_back_exactly(fam
     assert relative_error(second, fp32_result(unet, inputs)) < 0.015
 
 
-def test_the_check_rejects_an_engine_with_constant_weights_and_biases(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "UNetRecipe", tiny.BakesBiasesToo)
+def test_the_check_rejects_an_engine_that_lost_a_bias(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "UNetRecipe", tiny.LosesTheGateBias)
     unet, shape = tiny.unet(CONFIGS["sd15"], runner="tensorrt"), DEFAULTS["sd15"].corners[1]
     inputs = Inputs.random(unet, shape)
     engine = Engine(tiny.engine_for(unet, tmp_path, Profile.fixed(shape), "tensorrt", baked=True).path)
@@ -64,3 +64,13 @@ def test_the_check_rejects_an_engine_with_constant_weights_and_biases(tmp_path, 
     print(f"error {error:.4f}; {acceleration.reason}")
     assert "differs from PyTorch's" in acceleration.reason
     assert relative_error(result, inputs.through(unet)) < 0.005
+
+
+def test_our_graph_is_right_with_every_weight_constant_as_in_an_export(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "UNetRecipe", tiny.BakesBiasesToo)
+    unet, shape = tiny.unet(CONFIGS["sd15"], runner="tensorrt"), DEFAULTS["sd15"].corners[1]
+    inputs = Inputs.random(unet, shape)
+    engine = Engine(tiny.engine_for(unet, tmp_path, Profile.fixed(shape), "tensorrt", baked=True).path)
+    error = relative_error(engine.infer(inputs.feed(unet))["latent"], fp32_result(unet, inputs))
+    print(f"error {error:.4f}")
+    assert error < 0.015

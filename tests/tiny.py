@@ -13,7 +13,9 @@ from trt_ext.engines.profile import Profile, Range, Shape
 from trt_ext.engines.recipes import UNetRecipe
 from trt_ext.engines.toolchain import Toolchain
 from trt_ext.hosts.diffusers import Acceleration
+from trt_ext.networks import layers
 from trt_ext.networks.live import recognise_module
+from trt_ext.networks.unet import _UNet
 
 DOWN, CROSS_DOWN, UP, CROSS_UP = "DownBlock2D", "CrossAttnDownBlock2D", "UpBlock2D", "CrossAttnUpBlock2D"
 SD1 = {"block_out_channels": (32, 64, 64, 64), "attention_head_dim": 4, "cross_attention_dim": 24, "norm_num_groups": 8}
@@ -130,7 +132,20 @@ def pipeline(folder, runner="onnxruntime"):
 
 @dataclass(frozen=True)
 class BakesBiasesToo(UNetRecipe):
-    """What we avoid, because TensorRT for RTX 1.6 gets it wrong."""
-
     def bakes(self, shape):
         return self.baked
+
+
+@dataclass(frozen=True)
+class LosesTheGateBias(BakesBiasesToo):
+    """The usual way to write GEGLU, which TensorRT for RTX 1.6 gets wrong once its weight and bias are constant."""
+
+    def write(self, path, progress):
+        def feed_forward(self, x, key, channels):
+            g, inner = self.g, 4 * channels
+            both = layers.linear(g, x, f"{key}.0.proj", channels, 2 * inner)
+            value, gate = (g.op("Slice", both, g.ints(at), g.ints(at + inner), g.ints(2)) for at in (0, inner))
+            return layers.linear(g, g.op("Mul", value, g.op("Gelu", gate)), f"{key}.2", inner, channels)
+
+        _UNet.feed_forward = feed_forward  # in the build's own process
+        super().write(path, progress)

@@ -34,7 +34,7 @@ class UNetRecipe:
     baked: bool = False  # the weights then lie beside the engine being written, as KEY.npy
 
     def bakes(self, shape: Sequence[object]) -> bool:
-        """Biases and gains stay inputs: with them constant too, TensorRT for RTX 1.6 builds a wrong engine."""
+        """Biases and gains stay inputs, out of reach of fusions: one in TensorRT for RTX 1.6 loses a constant bias."""
         return self.baked and len(shape) > 1
 
     def write(self, path: Path, progress: Progress) -> None:

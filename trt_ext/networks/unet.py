@@ -125,9 +125,15 @@ class _UNet:
         return g.op("Reshape", h, g.op("Shape", x))
 
     def feed_forward(self, x: str, key: str, channels: int) -> str:
+        """Each half gets its bias after the split. Given a constant one before, TensorRT for RTX drops the gate's."""
         g, inner = self.g, 4 * channels
-        both = nn.linear(g, x, f"{key}.0.proj", channels, 2 * inner)
-        value, gate = (g.op("Slice", both, g.ints(start), g.ints(start + inner), g.ints(2)) for start in (0, inner))
+        both = nn.linear(g, x, f"{key}.0.proj", channels, 2 * inner, bias=False)
+        bias = g.op("Reshape", g.weight(f"{key}.0.proj.bias", 2 * inner), g.ints(1, 1, -1))
+
+        def half(x: str, start: int) -> str:
+            return g.op("Slice", x, g.ints(start), g.ints(start + inner), g.ints(2))
+
+        value, gate = (g.op("Add", half(both, start), half(bias, start)) for start in (0, inner))
         return nn.linear(g, g.op("Mul", value, g.op("Gelu", gate)), f"{key}.2", inner, channels)
 
     def down(self, layer: Layer, x: _Map) -> _Map:
