@@ -140,6 +140,13 @@ class EngineCache:
         entries = [entry for entry in self.entries() if entry.architecture == architecture.id]
         return [e for e in entries if not e.fingerprint or e.fingerprint == weights.fingerprint(e.toolchain.dtype)]
 
+    def find(self, architecture: Architecture, profile: Profile, toolchain: Toolchain) -> Entry | None:
+        """The shared engine with exactly this profile, if it has been built."""
+        with suppress(CacheError):
+            path = self._path(architecture, profile, toolchain, None)
+            return _read_entry(path) if os.path.exists(path) else None  # noqa: PTH110 (Path's raises on a closed folder)
+        return None
+
     def build(
         self,
         architecture: Architecture,
@@ -152,8 +159,7 @@ class EngineCache:
         """The engine, built now unless it is there. Of two processes that ask at once, one builds and one waits."""
         control = control or Control()
         baked = bake.fingerprint(toolchain.dtype) if bake else None
-        identity = json.dumps([architecture.id, asdict(profile), asdict(toolchain), baked], sort_keys=True)
-        path = self.folder / f"{hashlib.sha256(identity.encode()).hexdigest()[:12]}.engine"
+        path = self._path(architecture, profile, toolchain, baked)
         if entry := _intact_entry(path):
             return entry
         with self._locked(path, control):
@@ -176,6 +182,10 @@ class EngineCache:
         with self._writing():
             if not (_ID.fullmatch(engine_id) and self._delete(engine_id)):
                 raise CacheError(f"{self.folder} has no engine {engine_id!r}. `trt-ext list` shows the ids.")
+
+    def _path(self, architecture: Architecture, profile: Profile, toolchain: Toolchain, baked: str | None) -> Path:
+        identity = json.dumps([architecture.id, asdict(profile), asdict(toolchain), baked], sort_keys=True)
+        return self.folder / f"{hashlib.sha256(identity.encode()).hexdigest()[:12]}.engine"
 
     def _delete(self, engine_id: str) -> bool:
         files = [file for file in self.folder.glob(f"{engine_id}.*") if file.suffix != ".lock"]

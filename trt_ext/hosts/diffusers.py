@@ -22,7 +22,7 @@ from ..networks.live import recognise_module
 from ..swap.call import Call
 from ..swap.reasons import Reason, Why
 from ..swap.swap import Swap
-from ..swap.watch import TORCH_LAYERS, Rules
+from ..swap.watch import TORCH_LAYERS, Rules, Watch
 
 _PLAIN_ATTENTION = {"AttnProcessor", "AttnProcessor2_0", "SlicedAttnProcessor", "XFormersAttnProcessor"}
 _PLAIN_ARGUMENTS = {"self", "sample", "timestep", "encoder_hidden_states", "added_cond_kwargs", "return_dict"}
@@ -58,7 +58,9 @@ class Acceleration:
                 earlier.undo()
         self._unet, self._baked, self._build = unet, baked, build
         self._signature = inspect.signature(type(unet).forward)
-        self._swap = Swap(unet, _RULES, cache, runner, lambda: _attention_backend(unet), insist)
+        self._swap = Swap(cache, runner, lambda: _attention_backend(unet))
+        self._swap.watch = Watch(unet, _RULES)
+        self._swap.insist(insist)
         self._unbuildable: dict[Shape, Reason] = {}
         self._active = True
         # Model offloading wraps `forward` in a step that brings the weights in; we belong inside it.

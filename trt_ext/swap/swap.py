@@ -1,4 +1,4 @@
-"""The swap for one UNet: the way of a call from the host's adapter to an engine or back to PyTorch."""
+"""The way of a call from the host's adapter to an engine or back to PyTorch."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn import Module
 
 from ..engines.binding import Binding
 from ..engines.cache import EngineCache, Entry
@@ -23,43 +22,47 @@ from ..utilities import Engine
 from .call import Call
 from .reasons import Reason, Why
 from .router import Refused, Route, choose, misses
-from .watch import Rules, Watch
+from .watch import Watch
 from .weights import HostWeights, room_for
 
 _KEPT_ENGINES = 8
 _log = logging.getLogger("trt_ext")
 
+_Key = tuple[str, Shape, str | None]  # the architecture, the shape, and the weights where a baked engine has them
+
 
 class Swap:
     """Engines that are added to the cache come into use at `refresh`, never in between."""
 
-    def __init__(
-        self,
-        unet: Module,
-        rules: Rules,
-        cache: EngineCache,
-        runner: str,
-        attention: Callable[[], str],
-        insist: bool = False,
-    ) -> None:
-        """`attention` names the host's attention backend. With `insist`, an engine is used even if it is slower."""
+    def __init__(self, cache: EngineCache, runner: str, attention: Callable[[], str]) -> None:
+        """`attention` names the host's attention backend."""
         self.cache, self.runner = cache, runner
-        self._insist = insist or runner == REFERENCE
+        self.watch: Watch | None = None  # on the UNet whose calls come next; the engines outlast it
         self.calls: Counter[str] = Counter()  # by what ran: an engine's id, or "pytorch"
         self.last: Entry | Reason | None = None
-        self._watch, self._attention = Watch(unet, rules), attention
+        self._attention, self._insist = attention, runner == REFERENCE
         self._weights = HostWeights("float32" if runner == REFERENCE else "float16", on_gpu=runner != REFERENCE)
         self._entries: list[Entry] | None = None
-        self._routed_over: list[Entry] = []
-        self._routes: dict[tuple[Shape, str | None], Route] = {}
+        self._routed_over: object = None
+        self._routes: dict[_Key, Route] = {}
         self._engines: dict[Entry, Engine] = {}
         self._used: set[Entry] = set()
         self._told: set[Reason] = set()
-        self._situation: object = None
+        self._device: torch.device | None = None
 
     @property
     def architecture(self) -> Architecture:
-        return self._watch.architecture
+        assert self.watch is not None
+        return self.watch.architecture
+
+    @property
+    def holds_weights(self) -> bool:
+        return any(entry.fingerprint for entry in self._engines)
+
+    def insist(self, insist: bool) -> None:
+        """Whether an engine that passed is used even where it is slower, as the reference runner's always are."""
+        if self._insist != (insist := insist or self.runner == REFERENCE):
+            self._insist, self._routes = insist, {}
 
     def run(self, call: Call, prepare: Callable[[Call, Binding], Reason | None] | None = None) -> Tensor:
         """The call's result, from an engine or from PyTorch.
@@ -88,7 +91,8 @@ class Swap:
 
     def _admit(self, call: Call) -> Binding | Reason:
         """The host's weights, or why no engine at all could take this call."""
-        weights = self._watch.look()
+        assert self.watch is not None
+        weights = self.watch.look()
         if isinstance(weights, Reason):
             return weights
         if not call.fits(self.architecture):
@@ -97,14 +101,14 @@ class Swap:
         if self.runner != REFERENCE and device.type != "cuda":
             return Reason(Why.NO_GPU, f"It runs on {device}.")
         if self.runner != REFERENCE and (dtype := _computing_dtype(call.sample)) != torch.float16:
-            return Reason(Why.PRECISION, f"It uses {dtype}; load the model in float16.")
-        if self._situation != (self.architecture.id, device):
+            return Reason(Why.PRECISION, f"It uses {dtype}.")
+        if self._device != device:
             try:
                 self.toolchain = Toolchain.current(self.runner, device.index or 0)
             except TrtExtError as error:
                 return Reason(Why.UNAVAILABLE, str(error))
             self.close()
-            self._situation = (self.architecture.id, device)
+            self._device = device
         try:
             self._listed()
         except TrtExtError as error:
@@ -126,7 +130,7 @@ class Swap:
 
     def fitting(self, call: Call, host: Binding) -> list[Entry]:
         """The engines that fit these weights, less baked ones that miss the shape."""
-        fingerprint = self._key(call, host)[1]
+        fingerprint = self._key(call, host)[2]
         return [entry for entry in self._listed() if entry.fingerprint in (None, fingerprint)]
 
     def note(self, outcome: Entry | Reason) -> None:
@@ -147,6 +151,13 @@ class Swap:
         self._routes = {key: route for key, route in self._routes.items() if route.pace}
         self._weights.doubt()
 
+    def doubt_weights(self) -> None:
+        """For a host that knows it has rewritten them within a pass."""
+        self._weights.doubt()
+
+    def unload_baked(self) -> None:
+        self._unload(lambda entry: entry.kind == "baked")
+
     def release_memory(self) -> None:
         """Between sampling passes, so that the host can decode or offload. Shared engines stay ready."""
         self._weights.release()
@@ -161,21 +172,22 @@ class Swap:
 
     def _listed(self) -> list[Entry]:
         if self._entries is None:
-            wanted = (self.architecture.id, self.toolchain)
-            self._entries = [entry for entry in self.cache.entries() if (entry.architecture, entry.toolchain) == wanted]
-            if self._entries != self._routed_over:
-                self._routes, self._routed_over = {}, self._entries
-        return self._entries
+            self._entries = [entry for entry in self.cache.entries() if entry.toolchain == self.toolchain]
+            if self._routed_over != (state := (self._entries, self._attention())):
+                self._routes, self._routed_over = {}, state
+                self._unload(lambda entry: entry not in state[0])
+        architecture = self.architecture.id
+        return [entry for entry in self._entries if entry.architecture == architecture]
 
-    def _key(self, call: Call, host: Binding) -> tuple[Shape, str | None]:
+    def _key(self, call: Call, host: Binding) -> _Key:
         """The weights' values matter only where a baked engine could take the call."""
         shape = call.shape
         baked = [entry.fingerprint for entry in self._listed() if entry.fingerprint and not misses(entry, shape)]
         if not baked:
-            return shape, None
+            return self.architecture.id, shape, None
         fingerprint = self._weights.fingerprint(host, call)
         self._unload(lambda entry: entry.fingerprint not in (None, fingerprint))
-        return shape, fingerprint if fingerprint in baked else None
+        return self.architecture.id, shape, fingerprint if fingerprint in baked else None
 
     def _conditions(self, call: Call) -> str:
         card = gpu(call.sample.device.index or 0) if call.sample.is_cuda else None
@@ -208,7 +220,7 @@ class Swap:
         self._engines[entry] = engine
         return engine
 
-    def _give_up(self, key: tuple[Shape, str | None], reason: Reason) -> Route:
+    def _give_up(self, key: _Key, reason: Reason) -> Route:
         """Not tried again on every step, only after `refresh`."""
         self._routes[key] = Route(reason)
         self._unload_unrouted()

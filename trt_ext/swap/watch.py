@@ -58,9 +58,12 @@ class Watch:
             return self.look()
         return weights
 
+    def classes(self) -> set[type]:
+        return set(map(type, self._modules))
+
     def _snapshot(self) -> object:
         return (
-            list(map(len, self._attributes)),
+            list(map(len, self._containers)),
             list(map(type, self._modules)),
             list(map(id, chain.from_iterable(map(dict.values, self._children)))),
             list(map(id, map(dict.get, self._watched_in, self._watched))),
@@ -70,13 +73,14 @@ class Watch:
     def _inspect(self) -> None:
         named = dict(self._unet.named_modules(remove_duplicate=False))
         self._modules = list(named.values())
-        self._attributes = [vars(module) for module in self._modules]
         self._children = [module._modules for module in self._modules if module._modules]
         self._hooks = [*_GLOBAL_HOOKS, *(getattr(module, kind) for module in self._modules[1:] for kind in _HOOKS)]
         names = {"padding_mode", *self._rules.watched}
         watched = [(vars(m), name) for m in self._modules for name in (names & vars(m).keys()) | set(_overrides(m))]
+        watched = [(holder, name) for holder, name in watched if name != "forward" or holder is not vars(self._unet)]
         self._watched_in, self._watched = [holder for holder, _ in watched], [name for _, name in watched]
         self._pinned = [holder[name] for holder, name in watched]  # alive, so that no new value can take their ids
+        self._containers = [*map(vars, self._modules), *(v for v in self._pinned if isinstance(v, dict | list))]
         self._seen = self._snapshot()
         self._objection = self._first_objection(named) or self._bind(named)
 
@@ -112,7 +116,7 @@ class Watch:
         else:
             patches += [("hook", hook) for kind in _HOOKS for hook in getattr(module, kind).values()]
         for name, function in patches:
-            if not (_is_original(module, name, function) or self._rules.harmless(module, name, function)):
+            if not (is_original(module, name, function) or self._rules.harmless(module, name, function)):
                 origin = getattr(function, "__module__", None) or type(function).__name__
                 return f"a hook from {origin}" if name == "hook" else f"its {name} replaced by {origin}"
         return None
@@ -123,7 +127,7 @@ def _overrides(module: Module) -> list[str]:
     return [name for name, value in vars(module).items() if callable(value) and hasattr(type(module), name)]
 
 
-def _is_original(module: Module, name: str, function: Any) -> bool:
+def is_original(module: Module, name: str, function: Any) -> bool:
     """Extensions undo a patch by assigning the old method, which stays behind as an attribute."""
     own = getattr(type(module), name, None)
     return getattr(function, "__self__", None) is module and getattr(function, "__func__", None) is own

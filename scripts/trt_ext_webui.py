@@ -1,0 +1,5 @@
+"""What the WebUI loads."""
+
+from trt_ext.webui.boot import register
+
+register()

@@ -1,0 +1,84 @@
+"""Registers the extension with the WebUI. Runs at every start, and again at every Reload UI."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import gradio as gr
+from modules import script_callbacks, scripts, sd_samplers_common, shared
+
+from ..runtime.overrides import apply_settings
+from . import settings
+from .extension import JOB_ENABLED, Extension
+from .modules_host import ModulesHost
+
+_AXIS = "[TensorRT] Enabled"
+
+
+@functools.cache  # builds and loaded engines outlive Reload UI
+def extension() -> Extension:
+    apply_settings(shared.opts.data)
+    console = logging.StreamHandler(sys.stdout)
+    console.setFormatter(logging.Formatter("[TensorRT] %(message)s"))
+    log = logging.getLogger("trt_ext")
+    log.addHandler(console)
+    log.setLevel(logging.WARNING)
+    log.propagate = False
+    instance = Extension(ModulesHost())
+    threading.Thread(target=instance.diagnosis, name="trt-ext diagnosis", daemon=True).start()
+    return instance
+
+
+def register() -> None:
+    instance = extension()
+    script_callbacks.on_ui_settings(_add_settings)
+    script_callbacks.on_before_ui(_add_axis)
+    script_callbacks.on_cfg_denoiser(lambda parameters: instance.step())
+    script_callbacks.on_script_unloaded(_wrap_sampling(instance))
+
+
+def _wrap_sampling(instance: Extension) -> Callable[[], None]:
+    """Every pass of every job goes through here, also those for which no Script is called. Returns the undo."""
+    sampler = sd_samplers_common.Sampler
+    original, active = sampler.launch_sampling, True
+
+    @functools.wraps(original)
+    def launch_sampling(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not active:
+            return original(self, *args, **kwargs)
+        with instance.sampling(self.p):
+            return original(self, *args, **kwargs)
+
+    def undo() -> None:
+        nonlocal active
+        active = False  # where someone has wrapped us since, we stay in their chain and pass calls on
+        if sampler.launch_sampling is launch_sampling:
+            sampler.launch_sampling = original
+
+    sampler.launch_sampling = launch_sampling
+    return undo
+
+
+def _add_settings() -> None:
+    for setting in settings.SETTINGS:
+        component = (gr.Radio, {"choices": list(setting.choices)}) if setting.choices else ()
+        info = shared.OptionInfo(setting.default, setting.label, *component, section=("trt_ext", "TensorRT"))
+        shared.opts.add_option(setting.key, info.info(setting.note) if setting.note else info)
+        shared.opts.data.setdefault(setting.key, setting.default)  # or a job's override_settings would outlast it
+    shared.opts.onchange(settings.ENABLED, extension().apply_switch, call=False)
+
+
+def _add_axis() -> None:
+    for script in scripts.scripts_data:
+        grid = script.module
+        if script.path.endswith("xyz_grid.py") and all(axis.label != _AXIS for axis in grid.axis_options):
+            grid.axis_options.append(grid.AxisOption(_AXIS, str, _apply_axis, choices=lambda: ["True", "False"]))
+
+
+def _apply_axis(job: Any, value: str, values: object) -> None:
+    setattr(job, JOB_ENABLED, value.strip().lower() in ("true", "on", "yes", "1"))

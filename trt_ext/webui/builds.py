@@ -1,0 +1,194 @@
+"""The queue of builds: one at a time, in the background, at low priority."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Literal
+
+from ..engines.cache import EngineCache, Entry, Weights
+from ..engines.jobs import Control
+from ..engines.profile import Profile
+from ..engines.toolchain import Toolchain
+from ..errors import BuildCancelled, TrtExtError
+from ..networks.architecture import Architecture
+
+_POLL_SECONDS = 1.0
+_KEPT = 20  # finished builds, for the tab to show
+_log = logging.getLogger("trt_ext")
+
+State = Literal["queued", "running", "done", "failed", "cancelled"]
+
+
+class Urgency(IntEnum):
+    SHAPE = 0  # a shape that was used again
+    COVERAGE = 1  # a model's first engine
+    ASKED = 2
+    AWAITED = 3  # a job stands still for it, so it is neither paused nor held for memory
+
+
+@dataclass(eq=False)
+class Build(Control):
+    architecture: Architecture
+    profile: Profile
+    toolchain: Toolchain
+    urgency: Urgency
+    bake: Weights | None = None
+    device: int = 0
+    seconds_spent: float = 0  # on its shape; among builds of one urgency, the largest goes first
+    id: int = field(default_factory=itertools.count(1).__next__)
+    state: State = "queued"
+    phase: str = ""
+    done: float = 0
+    started: float | None = None
+    ended: float | None = None
+    entry: Entry | None = None
+    error: str = ""
+    _stop: State | None = None  # what it becomes once its process has stopped
+
+    def __post_init__(self) -> None:
+        self.checkpoint = self.bake.name if self.bake else None  # the one that is baked
+
+    @property
+    def open(self) -> bool:
+        return self.state in ("queued", "running")
+
+    def progress(self, phase: str, done: float) -> None:
+        self.phase, self.done = phase, done
+
+    def cancelled(self) -> bool:
+        return self._stop is not None
+
+    def _key(self) -> object:
+        return self.architecture.id, self.profile, self.toolchain, self.checkpoint
+
+
+class BuildQueue:
+    """`short_of_memory` holds builds back; `on_built` is told of each new engine."""
+
+    def __init__(
+        self, cache: EngineCache, short_of_memory: Callable[[], bool], on_built: Callable[[Entry], None]
+    ) -> None:
+        self.paused = False
+        self.waiting_for_memory = False
+        self._cache, self._short_of_memory, self._on_built = cache, short_of_memory, on_built
+        self._builds: list[Build] = []
+        self._given_up: set[object] = set()
+        self._changed = threading.Condition()
+        self._worker: threading.Thread | None = None
+
+    def builds(self) -> list[Build]:
+        """Oldest first."""
+        with self._changed:
+            return list(self._builds)
+
+    def add(self, build: Build) -> Build | None:
+        """The build, or its twin that is already queued. What failed or was cancelled is tried again only if asked."""
+        with self._changed:
+            if twin := next((b for b in self._builds if b.open and not b._stop and b._key() == build._key()), None):
+                twin.urgency, twin.seconds_spent = max(twin.urgency, build.urgency), build.seconds_spent
+                self._changed.notify_all()
+                return twin
+            if build._key() in self._given_up and build.urgency != Urgency.ASKED:
+                return None
+            self._given_up.discard(build._key())
+            self._builds = [
+                *[b for b in self._builds if not b.open][-_KEPT:],
+                *(b for b in self._builds if b.open),
+                build,
+            ]
+            if build.urgency >= Urgency.ASKED:
+                self._put_back(lambda running: running.urgency == Urgency.SHAPE)
+            if self._worker is None:
+                self._worker = threading.Thread(target=self._work, name="trt-ext builds", daemon=True)
+                self._worker.start()
+            self._changed.notify_all()
+            return build
+
+    def cancel(self, build_id: int) -> bool:
+        """False if there is no such build, or it has ended."""
+        with self._changed:
+            build = next((build for build in self._builds if build.id == build_id and build.open), None)
+            if build:
+                self._given_up.add(build._key())
+                build._stop = "cancelled"
+                if build.state == "queued":
+                    build.state, build.bake = "cancelled", None
+                self._changed.notify_all()
+            return build is not None
+
+    def pause(self, paused: bool) -> None:
+        """A running build stops, and starts again later."""
+        with self._changed:
+            self.paused = paused
+            if paused:
+                self._put_back(lambda running: running.urgency != Urgency.AWAITED)
+            self._changed.notify_all()
+
+    def drop_automatic(self) -> None:
+        """For when the extension is switched off. They are queued again when they are next of use."""
+        with self._changed:
+            for build in self.builds():
+                if build.urgency < Urgency.ASKED and self.cancel(build.id):
+                    self._given_up.discard(build._key())
+
+    def wait(self, build: Build, give_up: Callable[[], bool]) -> None:
+        with self._changed:
+            while build.open and not give_up():
+                self._changed.wait(0.2)
+            if build.open and build.urgency == Urgency.AWAITED:
+                build.urgency = Urgency.COVERAGE
+
+    def _put_back(self, chosen: Callable[[Build], bool]) -> None:
+        for build in self._builds:
+            if build.state == "running" and not build._stop and chosen(build):
+                build._stop = "queued"
+
+    def _work(self) -> None:
+        while build := self._next():
+            build.low_priority = build.urgency != Urgency.AWAITED
+            state: State = "failed"
+            try:
+                build.entry = self._cache.build(
+                    build.architecture, build.profile, build.toolchain, build.bake, build, build.device
+                )
+                self._on_built(build.entry)
+                state = "done"
+            except BuildCancelled:
+                state = "cancelled"
+            except Exception as error:  # this thread must outlive any one build
+                build.error = str(error)
+                _log.warning("An engine could not be built. %s", error, exc_info=not isinstance(error, TrtExtError))
+            with self._changed:
+                if state == "failed":
+                    self._given_up.add(build._key())
+                build.state = (build._stop or state) if state == "cancelled" else state
+                build._stop, build.ended = None, time.time()
+                if not build.open:
+                    build.bake = None  # it keeps the checkpoint's file open
+                self._changed.notify_all()
+
+    def _next(self) -> Build | None:
+        """Waits for a build that may start. None, and the worker ends, when none is queued."""
+        with self._changed:
+            while queued := [build for build in self._builds if build.state == "queued"]:
+                build = max(queued, key=lambda build: (build.urgency, build.seconds_spent))
+                awaited = build.urgency == Urgency.AWAITED
+                self.waiting_for_memory = not awaited and not self.paused and self._short_of_memory()
+                if awaited or not (self.paused or self.waiting_for_memory):
+                    build.state, build.started, build.ended, build.phase, build.done = (
+                        "running",
+                        time.time(),
+                        None,
+                        "",
+                        0,
+                    )
+                    return build
+                self._changed.wait(_POLL_SECONDS)
+            self._worker, self.waiting_for_memory = None, False
+            return None

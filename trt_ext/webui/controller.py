@@ -1,0 +1,213 @@
+"""Puts the swap on the host's UNet for the length of each sampling pass, and takes it off again."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from ..engines.binding import Binding
+from ..engines.cache import EngineCache, Entry
+from ..engines.toolchain import REFERENCE, chosen_runner
+from ..swap.call import Call
+from ..swap.reasons import Reason, Why
+from ..swap.swap import Swap
+from ..swap.watch import Watch, is_original
+from . import settings
+from .host import Host
+from .preparer import Need, Preparer
+
+_WATCH = "_trt_ext_watch"  # kept on the UNet, so that it goes when the host drops its model
+_IDLE_POLL_SECONDS = 1.0
+
+
+@dataclass
+class Pass:
+    """What ran in one sampling pass."""
+
+    preparation: str
+    outcomes: Counter[Entry | Reason] = field(default_factory=Counter)
+    needs: Counter[Need] = field(default_factory=Counter)  # calls that an engine could take, by shape
+    uncovered: Need | None = None
+
+    def summary(self) -> str:
+        """For the infotext."""
+        calls: Counter[str] = Counter()
+        for outcome, count in self.outcomes.items():
+            if isinstance(outcome, Entry):
+                calls[f"{outcome.toolchain.label} {outcome.id}"] += count
+            else:
+                calls[f"PyTorch ({outcome.why.name.lower().replace('_', ' ')})"] += count
+        return " + ".join(name if len(calls) == 1 else f"{name} x{count}" for name, count in calls.items())
+
+
+class Controller:
+    """Between passes the UNet has no hook of ours, and we hold neither its weights nor temporary VRAM."""
+
+    def __init__(self, host: Host) -> None:
+        self.adapter, self.cache = host.adapter(), EngineCache(host.cache_folder())
+        self.preparer = Preparer(host, self.cache)
+        self.swap = Swap(self.cache, chosen_runner(), self.adapter.attention)
+        self.passes: list[Pass] = []  # of the latest job, the running one included
+        self._host = host
+        self._lock = threading.RLock()  # held throughout a pass
+        self._job: object = None
+        self._pass: Pass | None = None
+        self._unet: Module | None = None
+        self._hook: _Hook | None = None
+        self._obstacles: dict[Need, Reason | None] = {}
+        self._janitor: threading.Thread | None = None
+
+    @contextmanager
+    def sampling(self, preparation: str) -> Iterator[Pass]:
+        with self._lock:
+            if self._pass is not None:  # a sampler within a sampler
+                yield self._pass
+                return
+            if self._job != (job := self._host.job()):
+                self._job, self.passes, self._obstacles = job, [], {}
+                self.swap.refresh()
+            self.swap.insist(preparation == settings.WAIT)
+            self._pass = current = Pass(preparation)
+            self.passes = [*self.passes[-15:], current]
+            started = time.perf_counter()
+            try:
+                self.step()
+                yield current
+            finally:
+                self._detach()
+                self._pass = self._unet = None
+                self.swap.release_memory()
+                self._start_janitor()
+            if preparation == settings.BACKGROUND:
+                share = (time.perf_counter() - started) / max(current.needs.total(), 1)
+                self.preparer.record({need: calls * share for need, calls in current.needs.items()})
+
+    def step(self) -> None:
+        """Before each sampler step: a refiner may have brought another UNet."""
+        if self._pass is None or (unet := self.adapter.unet()) is self._unet:
+            return
+        self._detach()
+        self._unet = unet
+        if unet is None or not hasattr(unet, "input_blocks"):
+            self._pass.outcomes[Reason(Why.UNSUPPORTED)] += 1
+            return
+        own = vars(unet).get("forward")
+        if own is not None and not is_original(unet, "forward", own):
+            origin = getattr(own, "__module__", None) or type(own).__name__
+            self._record(Reason(Why.MODIFIED, f"Its forward is replaced by {origin}."))
+            return
+        self._hook = _Hook(self, unet)
+        if _WATCH not in vars(unet):
+            vars(unet)[_WATCH] = None  # first, so that the watch does not see its own arrival as a change
+            vars(unet)[_WATCH] = Watch(unet, self.adapter.rules)
+        self.swap.watch = watch = vars(unet)[_WATCH]
+        self._hook.obstacle = self.adapter.begin_pass(unet, watch.classes())
+
+    def switch_off(self) -> None:
+        """Leaves nothing of ours on the model or the GPU. During a pass it does nothing; call it again after."""
+        if self._pass is None and self._lock.acquire(blocking=False):
+            try:
+                self.preparer.queue.drop_automatic()
+                self.swap.close()
+                self.passes = []
+                if (unet := self.adapter.unet()) is not None:
+                    vars(unet).pop(_WATCH, None)
+            finally:
+                self._lock.release()
+
+    def _forward(self, hook: _Hook, args: Any, kwargs: Any) -> Any:
+        call = hook.obstacle or self.adapter.call(hook.unet, hook.original, args, kwargs)
+        if isinstance(call, Reason):
+            self._record(call)
+            return hook.original(*args, **kwargs)
+        if hook.mark != (mark := self.adapter.weights_mark(hook.unet)):
+            hook.mark = mark
+            self.swap.doubt_weights()
+        result = self.swap.run(call, self._prepare)
+        assert self._pass is not None and self.swap.last is not None
+        self._pass.outcomes[self.swap.last] += 1
+        if isinstance(self.swap.last, Reason) and self.swap.last.why is Why.NOT_COVERED:
+            self._pass.uncovered = Need(self.swap.architecture, self.swap.toolchain, call.shape)
+        return result
+
+    def _prepare(self, call: Call, host: Binding) -> Reason | None:
+        assert self._pass is not None
+        need = Need(self.swap.architecture, self.swap.toolchain, call.shape)
+        self._pass.needs[need] += 1
+        if self._pass.needs[need] == 1:
+            if self._pass.preparation == settings.BACKGROUND:
+                self.preparer.cover(need)
+            elif self._pass.preparation == settings.WAIT and need not in self._obstacles:
+                self._obstacles[need] = self.preparer.wait_for(need)
+                self.swap.refresh()
+        return self._obstacles.get(need)
+
+    def _record(self, reason: Reason) -> None:
+        assert self._pass is not None
+        self.swap.note(reason)
+        self._pass.outcomes[reason] += 1
+
+    def _detach(self) -> None:
+        hook, self._hook, self.swap.watch = self._hook, None, None
+        if hook is not None:
+            hook.remove()
+            if not hook.calls and not self._host.interrupted():
+                self._record(Reason(Why.MODIFIED, "Another extension ran the UNet's blocks itself."))
+
+    def _start_janitor(self) -> None:
+        if self.swap.holds_weights and self.swap.runner != REFERENCE and self._janitor is None:
+            self._janitor = threading.Thread(target=self._unload_with_the_host, name="trt-ext idle", daemon=True)
+            self._janitor.start()
+
+    def _unload_with_the_host(self) -> None:
+        """No host tells when it offloads its model, and none can evict a baked engine."""
+        while self._janitor is not None:
+            time.sleep(_IDLE_POLL_SECONDS)
+            with self._lock:
+                if not (self.swap.holds_weights and _is_on_gpu(self.adapter.unet())):
+                    self.swap.unload_baked()
+                    self._janitor = None
+                    torch.cuda.empty_cache()
+                    return
+
+
+class _Hook:
+    """The instance `forward` of one UNet during one pass."""
+
+    def __init__(self, controller: Controller, unet: Module) -> None:
+        self.unet, self.original, self._had_own = unet, unet.forward, "forward" in vars(unet)
+        self._controller: Controller | None = controller
+        self.obstacle: Reason | None = None
+        self.mark: object = self
+        self.calls = 0
+        vars(unet)["forward"] = self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._controller is None or _is_compiling():
+            return self.original(*args, **kwargs)
+        self.calls += 1
+        return self._controller._forward(self, args, kwargs)
+
+    def remove(self) -> None:
+        self._controller = None  # where someone has wrapped us since, we stay in their chain and pass calls on
+        if vars(self.unet).get("forward") is self:
+            if self._had_own:
+                vars(self.unet)["forward"] = self.original
+            else:
+                del vars(self.unet)["forward"]
+
+
+def _is_compiling() -> bool:
+    return hasattr(torch.compiler, "is_compiling") and torch.compiler.is_compiling()
+
+
+def _is_on_gpu(unet: Module | None) -> bool:
+    return unet is not None and all(weight.is_cuda for weight in unet.parameters())

@@ -1,0 +1,116 @@
+"""The extension's one instance. It exists, and says what is wrong, even where TensorRT or onnx is broken."""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from ..errors import UnavailableError
+from ..runtime import installer
+from ..runtime.diagnosis import Diagnosis, diagnose
+from ..swap.reasons import Reason, Why
+from . import settings
+from .host import Host
+
+if TYPE_CHECKING:
+    from .controller import Controller
+
+# A job's own values for two settings, as attributes of its processing object.
+JOB_ENABLED, JOB_PREPARATION = settings.ENABLED, settings.PREPARATION
+INFOTEXT_KEY = "UNet runner"
+_log = logging.getLogger("trt_ext")
+
+
+class Extension:
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self._lock = threading.RLock()
+        self._diagnosis: Diagnosis | None = None
+        self._controller: Controller | None = None
+        self._told: Reason | None = None
+
+    def diagnosis(self, again: bool = False) -> Diagnosis:
+        """The first takes about a second."""
+        with self._lock:
+            if self._diagnosis is None or again:
+                self._diagnosis = diagnose()
+            return self._diagnosis
+
+    def repair(self, log: Callable[[str], None]) -> Diagnosis:
+        self._diagnosis = installer.repair(log)
+        return self._diagnosis
+
+    def obstacle(self, building: bool = False) -> Reason | None:
+        """Why no engine can run on this machine or, with `building`, be built on it."""
+        problems = self.diagnosis().problems
+        if os.environ.get("TRT_EXT_RUNNER", "").strip().lower() == "onnxruntime":
+            problems = tuple(problem for problem in problems if problem.code.endswith("onnx"))
+        elif building:
+            problems = tuple(problem for problem in problems if problem.code != "no_gpu")
+        return Reason(Why.UNAVAILABLE, problems[0].summary) if problems else None
+
+    def controller(self) -> Controller:
+        """Raises `UnavailableError` where not even a build is possible."""
+        if reason := self.obstacle(building=True):
+            raise UnavailableError(f"{reason} See the diagnosis in the TensorRT tab.")
+        with self._lock:
+            if self._controller is None:
+                try:
+                    from .controller import Controller
+
+                    self._controller = Controller(self.host)
+                except (ImportError, AttributeError) as error:  # a host that has changed its insides, say
+                    raise UnavailableError(f"The extension cannot start ({error}). Restart, or update it.") from error
+            return self._controller
+
+    @contextmanager
+    def sampling(self, job: Any) -> Iterator[None]:
+        """Around one sampling pass of `job`, the host's processing object."""
+        if not getattr(job, JOB_ENABLED, self.host.option(settings.ENABLED)):
+            self.apply_switch()
+            _write_infotext(job, None)
+            yield
+            return
+        controller = self._usable_controller()
+        if controller is None:
+            _write_infotext(job, "PyTorch (unavailable)")
+            yield
+            return
+        preparation = getattr(job, JOB_PREPARATION, self.host.option(settings.PREPARATION))
+        with controller.sampling(preparation) as ran:
+            yield
+        _write_infotext(job, None if set(ran.outcomes) == {Reason(Why.UNSUPPORTED)} else ran.summary())
+
+    def step(self) -> None:
+        if self._controller:
+            self._controller.step()
+
+    def apply_switch(self) -> None:
+        if self._controller and not self.host.option(settings.ENABLED):
+            self._controller.switch_off()
+
+    def _usable_controller(self) -> Controller | None:
+        reason = self.obstacle()
+        try:
+            if reason is None:
+                return self.controller()
+        except UnavailableError as error:
+            reason = Reason(Why.UNAVAILABLE, str(error))
+        if reason != self._told:
+            self._told = reason
+            _log.warning("Running on PyTorch. %s The TensorRT tab says how to mend it.", reason)
+        return None
+
+
+def _write_infotext(job: Any, summary: str | None) -> None:
+    """A job that is a copy of another, as in a grid, shares its dictionary, so an old value is removed too."""
+    parameters = getattr(job, "extra_generation_params", {})
+    key = f"Hires {INFOTEXT_KEY}" if getattr(job, "is_hr_pass", False) else INFOTEXT_KEY
+    if summary:
+        parameters[key] = summary
+    else:
+        parameters.pop(key, None)

@@ -1,0 +1,36 @@
+"""What the extension needs of a WebUI. `modules_host` answers for the real ones."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from ..hosts.ldm import Adapter
+
+
+class Host(Protocol):
+    def option(self, key: str) -> Any:
+        """The value of one of our settings."""
+
+    def adapter(self) -> Adapter:
+        """Imports torch and onnx."""
+
+    def cache_folder(self) -> Path: ...
+
+    def checkpoints(self) -> dict[str, Path]:
+        """By the name that the host shows."""
+
+    def selected_checkpoint(self) -> str | None:
+        """One of those names. The Forges load it only when a job needs it."""
+
+    def device_index(self) -> int:
+        """Of the GPU that the host samples on; 0 without one."""
+
+    def job(self) -> object:
+        """Stays equal throughout one press of Generate or one API call, a whole X/Y/Z grid included."""
+
+    def busy(self) -> bool:
+        """Whether a job is running."""
+
+    def interrupted(self) -> bool: ...

@@ -1,0 +1,98 @@
+"""Decides which engines are worth building, from the calls that jobs really make."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+
+from ..engines.cache import EngineCache, Entry
+from ..engines.profile import LIMITS, Profile, Shape
+from ..engines.toolchain import REFERENCE, Toolchain, chosen_runner
+from ..networks.architecture import Architecture
+from ..networks.recognise import family
+from ..swap.reasons import Reason, Why
+from . import settings
+from .builds import Build, BuildQueue, Urgency
+from .host import Host
+
+_GIB = 2**30
+_RAM_NEEDED = 2 * _GIB
+_VRAM_NEEDED = 1 * _GIB  # the child's CUDA context, while it compiles kernels
+_VRAM_NEEDED_BESIDE_A_JOB = 4 * _GIB  # the job has yet to decode its picture
+
+
+class Need(NamedTuple):
+    architecture: Architecture
+    toolchain: Toolchain
+    shape: Shape
+
+
+class Preparer:
+    def __init__(self, host: Host, cache: EngineCache) -> None:
+        self._host, self._cache = host, cache
+        self.queue = BuildQueue(cache, self._short_of_memory, self._keep_to_budget)
+        self._passes: Counter[Need] = Counter()
+        self._seconds: dict[Need, float] = {}
+
+    def cover(self, need: Need) -> None:
+        """Sees to it that the model gets an engine with the default ranges."""
+        self._add(need, Profile.default(family(need.architecture)), Urgency.COVERAGE)
+
+    def record(self, seconds: Mapping[Need, float]) -> None:
+        """Takes one pass's time by shape. A shape seen in a second pass gets an engine of its own."""
+        for need, spent in seconds.items():
+            self._passes[need] += 1
+            self._seconds[need] = self._seconds.get(need, 0) + spent
+            if self._passes[need] > 1 and _buildable(need.shape):
+                self._add(need, Profile.fixed(need.shape), Urgency.SHAPE)
+
+    def wait_for(self, need: Need) -> Reason | None:
+        """Returns once the shape has its own engine, or with the reason why it has none."""
+        if not _buildable(need.shape):
+            return Reason(Why.NOT_COVERED, f"{need.shape} is past the limit of {LIMITS}.")
+        profile = Profile.fixed(need.shape)
+        if build := self._add(need, profile, Urgency.AWAITED):
+            self.queue.wait(build, self._host.interrupted)
+        if self._exists(need, profile):
+            return None
+        return Reason(Why.FAILED, build.error) if build and build.error else Reason(Why.NO_ENGINE)
+
+    def budget(self) -> float:
+        """In bytes."""
+        gigabytes = self._host.option(settings.BUDGET)
+        return gigabytes * 1e9 if isinstance(gigabytes, int | float) and gigabytes > 0 else float("inf")
+
+    def _add(self, need: Need, profile: Profile, urgency: Urgency) -> Build | None:
+        if self._exists(need, profile):
+            return None
+        spent, device = self._seconds.get(need, 0), self._host.device_index()
+        return self.queue.add(Build(need.architecture, profile, need.toolchain, urgency, None, device, spent))
+
+    def _exists(self, need: Need, profile: Profile) -> bool:
+        return self._cache.find(need.architecture, profile, need.toolchain) is not None
+
+    def _keep_to_budget(self, newest: Entry) -> None:
+        """Only fixed-shape shared engines go, the longest unused first: they come back by themselves."""
+        entries = self._cache.entries()
+        excess = sum(entry.bytes for entry in entries) - self.budget()
+        for entry in sorted(entries, key=lambda entry: entry.last_used):
+            if excess > 0 and entry != newest and entry.kind == "shared" and entry.profile.is_fixed:
+                excess -= entry.bytes
+                self._cache.remove(entry.id)
+
+    def _short_of_memory(self) -> bool:
+        import psutil  # every WebUI has it
+
+        if psutil.virtual_memory().available < _RAM_NEEDED:
+            return True
+        if chosen_runner() == REFERENCE or not torch.cuda.is_available():
+            return False
+        free = torch.cuda.mem_get_info(self._host.device_index())[0]
+        return free < (_VRAM_NEEDED_BESIDE_A_JOB if self._host.busy() else _VRAM_NEEDED)
+
+
+def _buildable(shape: Shape) -> bool:
+    return all(size <= limit for size, limit in zip(shape, LIMITS, strict=True))
