@@ -11,7 +11,7 @@ if __name__ == "__main__":
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="replace")  # what the host decodes, whatever the code page
     try:
-        from trt_ext.runtime.installer import install
+        from trt_ext.runtime.startup import install
 
         install(extension, lambda line: print(f"[TensorRT] {line}", flush=True))
     except Exception:

@@ -48,7 +48,8 @@ def wanted_wheels(copy: Copy) -> list[str]:
 
 def onnx_command() -> Command:
     held = {name: version for name in ONNX_DEPENDENCIES if (version := installed_version(name))}
-    return [*_installer("install"), "--only-binary", ":all:", *_mirror(), *onnx_arguments(held, sys.version_info[:2])]
+    options = ["--only-binary", ":all:", *([] if _uv() else ["--no-warn-script-location"])]  # it advises editing PATH
+    return [*_installer("install"), *options, *_mirror(), *onnx_arguments(held, sys.version_info[:2])]
 
 
 def rewrite_onnx_command() -> Command:

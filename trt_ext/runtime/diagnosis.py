@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import platform
+import re
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -65,8 +66,8 @@ class Diagnosis:
     def bug_report(self) -> str:
         """Text to paste in public: without the name of the home folder, or commands, which name the user's mirror."""
         text = str(replace(self, problems=tuple(replace(problem, command="") for problem in self.problems)))
-        home = os.path.expanduser("~").rstrip(os.sep)  # noqa: PTH111 (Path.home() raises where there is none)
-        return text.replace(home + os.sep, "~" + os.sep) if home else text
+        home = os.path.expanduser("~")  # noqa: PTH111 (Path.home() raises where there is none)
+        return without_home(text, home)
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,13 @@ def diagnose() -> Diagnosis:
         extension=__version__,
         files=tuple(filter(None, evidence.onnx.get("files", "").split(os.pathsep))),
     )
+
+
+def without_home(text: str, home: str) -> str:
+    """Also in another case or with doubled backslashes, as in the PATH that TensorRT's error quotes."""
+    parts = re.split(r"[\\/]", home.rstrip("\\/"))
+    pattern = r"[\\/]{1,2}".join(map(re.escape, parts)) + r"(?!\w)"
+    return re.sub(pattern, "~", text, flags=re.IGNORECASE) if len(parts) > 1 else text
 
 
 def _check_gpu(evidence: Evidence) -> Iterator[Problem]:

@@ -17,10 +17,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from . import stamp
-from .commands import Command, onnx_command, rewrite_onnx_command, shown, tensorrt_command, wanted_wheels
+from .commands import (
+    Command,
+    onnx_command,
+    rewrite_onnx_command,
+    shown,
+    tensorrt_command,
+    torch_version_file,
+    wanted_wheels,
+)
 from .copies import find_copy
 from .diagnosis import Diagnosis, diagnose
-from .overrides import apply_settings, saved_settings
 from .problems import Problem
 
 Log = Callable[[str], None]
@@ -34,21 +41,10 @@ _NO_USE_INSTALLING = {"old_gpu", "bad_choice", "bad_folder"}
 _repairing = threading.Lock()
 
 
-def install(extension: Path, log: Log) -> None:
-    """What install.py does at each start of the host. Silent, and without a child process, if nothing has changed."""
-    apply_settings(saved_settings(extension))
-    if stamp.is_current():
-        return
-    diagnosis = repair(log)
-    for problem in diagnosis.problems:
-        log(str(problem))
-    if diagnosis.ok:
-        log(f"{diagnosis.product} {diagnosis.tensorrt} is ready.")
-
-
 def repair(log: Log) -> Diagnosis:
     """Installs what is needed, passing pip's lines to `log`, and returns the diagnosis of the result."""
     with _repairing:
+        stamp.clear()
         diagnosis = diagnose()
         if commands := _plan({problem.code for problem in diagnosis.problems}):
             failures = [failure for command in commands if (failure := _run(command, log))]
@@ -56,8 +52,14 @@ def repair(log: Log) -> Diagnosis:
             diagnosis = diagnose()
             if not diagnosis.ok:
                 diagnosis = replace(diagnosis, problems=(*failures, *diagnosis.problems))
-        stamp.update(diagnosis)
+        if all(problem.code == "no_gpu" for problem in diagnosis.problems):
+            stamp.write(_checked_files(diagnosis))
         return diagnosis
+
+
+def _checked_files(diagnosis: Diagnosis) -> list[str]:
+    bindings = filter(Path.is_file, Path(diagnosis.bindings).iterdir())
+    return [str(file) for file in (*bindings, *diagnosis.libraries, *diagnosis.files, torch_version_file()) if file]
 
 
 def _plan(codes: set[str]) -> list[Command]:

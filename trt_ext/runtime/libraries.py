@@ -68,17 +68,24 @@ def _preload(copy: Copy, version: str) -> None:
     if not copy.libraries:
         return
     main, *others = copy.libraries
-    library = ctypes.CDLL(str(main))
+    library = _open(copy, main)
     if version:
         _check_release(copy, version, library)
     for path in others:
-        ctypes.CDLL(str(path))
+        _open(copy, path)
     # The bindings import this package to have the libraries loaded. The real one hides the loader's errors, misses
     # paths with [ ] and may belong to another release; without any, they search PATH on Windows, and give up.
     stand_in = ModuleType(f"{copy.product.package}_libs")
     stand_in.__file__, stand_in.__path__ = str(main.parent / "__init__.py"), [str(main.parent)]
     stand_in.__spec__ = importlib.util.spec_from_loader(stand_in.__name__, None)
     sys.modules.setdefault(stand_in.__name__, stand_in)
+
+
+def _open(copy: Copy, path: Path) -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError as error:  # Windows' message does not always name the file
+        raise _fault(copy, "load_failed", str(error) if path.name in str(error) else f"{path}: {error}") from error
 
 
 def _check_release(copy: Copy, version: str, library: ctypes.CDLL) -> None:

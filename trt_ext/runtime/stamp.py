@@ -8,9 +8,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from .commands import torch_version_file
 from .copies import OWN_WHEELS
-from .diagnosis import Diagnosis
 from .overrides import FOLDER_VARIABLE, PRODUCT_VARIABLE
 from .wheels import PRODUCTS
 
@@ -26,14 +24,15 @@ def is_current() -> bool:
         return False
 
 
-def update(diagnosis: Diagnosis) -> None:
+def write(files: list[str]) -> None:
     with contextlib.suppress(OSError):  # a read-only environment is checked at every start
-        _FILE.unlink(missing_ok=True)
-        if all(problem.code == "no_gpu" for problem in diagnosis.problems):
-            bindings = [str(file) for file in Path(diagnosis.bindings).iterdir() if file.is_file()]
-            files = [*bindings, *diagnosis.libraries, *diagnosis.files, *filter(None, [torch_version_file()])]
-            OWN_WHEELS.mkdir(exist_ok=True)
-            _FILE.write_text(json.dumps(_state([str(file) for file in files])), encoding="ascii")
+        OWN_WHEELS.mkdir(exist_ok=True)
+        _FILE.write_text(json.dumps(_state(files)), encoding="ascii")
+
+
+def clear() -> None:
+    with contextlib.suppress(OSError):
+        _FILE.unlink()
 
 
 def _state(files: list[str]) -> dict[str, Any]:
