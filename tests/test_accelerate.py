@@ -1,5 +1,6 @@
 """The swap, through diffusers, on the reference runner and, with a GPU, on TensorRT."""
 
+import copy
 import gc
 import weakref
 import zipfile
@@ -132,12 +133,27 @@ def lora(unet):
     return lambda: (unet.fuse_lora(), unet.unload_lora())
 
 
-def activation(unet):
-    original, unet.conv_act = unet.conv_act, torch.nn.ReLU()
-    return lambda: setattr(unet, "conv_act", original)
+def setting(path, name, value):
+    def patch(unet):
+        module = unet.get_submodule(path)
+        original = getattr(module, name)
+        setattr(module, name, value)
+        return lambda: setattr(module, name, original)
+
+    return patch
+
+
+def class_patch(unet):
+    original = torch.nn.Conv2d._conv_forward
+    torch.nn.Conv2d._conv_forward = lambda self, x, weight, bias: original(self, x.flip(3), weight, bias)
+    return lambda: setattr(torch.nn.Conv2d, "_conv_forward", original)
 
 
 PATCHES = {
+    class_patch: "Conv2d._conv_forward is replaced by test_accelerate",
+    setting("mid_block.resnets.0", "output_scale_factor", 2): "output_scale_factor = 2",
+    setting("mid_block.resnets.0", "nonlinearity", torch.nn.Identity()): "Identity in place of SiLU",
+    setting("conv_out", "stride", (2, 2)): "stride (2, 2)",
     hook: "conv_out has a hook",
     global_hook: "hook on every module",
     override: "conv_in has its forward replaced",
@@ -145,7 +161,7 @@ PATCHES = {
     freeu: "FreeU",
     processor: "OwnProcessor",
     lora: "LoRA that is not fused",
-    activation: "conv_act has the class ReLU",
+    setting("", "conv_act", torch.nn.ReLU()): "conv_act has the class ReLU",
 }
 
 
@@ -174,13 +190,35 @@ def test_arguments_that_the_engine_would_ignore_run_on_pytorch(swap, unet, caplo
     assert "needs gradients" in swap.reason
 
 
+def test_a_lora_keeps_its_scale_on_pytorch(swap, unet):
+    lora(unet)
+    inputs, scale = Inputs.random(unet, tiny.SHAPE), {"cross_attention_kwargs": {"scale": 0.2}}
+    with torch.no_grad():
+        result = unet(inputs.sample, inputs.timesteps, inputs.context, added_cond_kwargs=inputs.added, **scale).sample
+    assert torch.equal(result, on_pytorch(unet, inputs, **scale))
+    assert not torch.equal(result, on_pytorch(unet, inputs))
+
+
+def test_a_copy_of_the_unet_runs_its_own_weights(swap, unet, runner):
+    twin, inputs = copy.deepcopy(unet), Inputs.random(unet, tiny.SHAPE)
+    twin.conv_out.weight.neg_()
+    assert torch.equal(inputs.through(twin), on_pytorch(twin, inputs))
+
+
+def test_unfused_projections_return_to_the_engine(swap, unet, runner):
+    unet.fuse_qkv_projections()
+    unet.unfuse_qkv_projections()
+    assert_on_engine(swap, unet, runner)
+
+
 def test_a_baked_engine_serves_only_its_own_weights(unet, runner, tmp_path):
     baked = tiny.engine_for(unet, tmp_path, Profile.fixed(tiny.SHAPE), runner, baked=True)
     with tiny.swapped(unet, tmp_path, runner) as swap:
         first = assert_on_engine(swap, unet, runner)
         assert swap.engine == baked.id
         unet.conv_out.weight.data[1, 2, 0, 0] *= -1
-        Inputs.random(unet, tiny.SHAPE).through(unet)
+        later = Inputs.random(unet, tiny.SHAPE)
+        later._replace(timesteps=later.timesteps - 100).through(unet)  # a pass that starts below the last one's end
         assert swap.reason == "There is no engine for this model yet."
         unet.conv_out.weight.data[1, 2, 0, 0] *= -1
         assert torch.equal(assert_on_engine(swap, unet, runner), first)

@@ -79,6 +79,9 @@ def test_generate_writes_a_png_and_overwrites_none(runner, model, tmp_path, cli,
     ("words", "message"),
     [
         (["inspect", "absent.safetensors"], "does not exist"),
+        (["inspect", "~model.safetensors"], "does not exist"),
+        (["inspect", "x" * 300], "too long"),
+        (["export", "MODEL", "-o", "other.safetensors"], "does not end in .onnx"),
         (["inspect", "."], "has no diffusion_pytorch_model"),
         (["build", "MODEL", "--height", "768:640:512"], "minimum is above the maximum"),
         (["build", "MODEL", "--batch", "1:9:4"], "optimum is outside"),
@@ -101,6 +104,16 @@ def test_bad_input_gets_one_message(words, message, model, capsys, monkeypatch, 
     assert out == ""
     assert len(err.splitlines()) == 1
     assert message in err
+
+
+def test_broken_weights_give_no_black_picture_and_blame_no_engine(reference, tmp_path, cli):
+    pipe = tiny.pipeline(tmp_path / "model" / "tokenizer")
+    pipe.unet.conv_out.bias[0] = torch.nan
+    pipe.save_pretrained(tmp_path / "model")
+    _, data = cli("generate", tmp_path / "model", "--prompt", "a", "--steps", 1, "-o", tmp_path / "a.png")
+    assert "would be black" in data["error"]
+    assert not (tmp_path / "a.png").exists()
+    assert "weights are broken" in cli("verify", tmp_path / "model")[1]["error"]
 
 
 def test_an_unknown_runner_is_refused(model, cli, monkeypatch):

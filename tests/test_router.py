@@ -40,7 +40,13 @@ def test_the_fastest_engine_that_passed_wins(judged):
         judged("fast", 0.01, 5),
         judged("far", 0, 1, elsewhere),
     ]
-    assert route(entries).id == "fast"
+    assert route(entries, lambda entry, call: call.sample).id == "fast"
+
+
+def test_a_shared_engine_that_failed_is_checked_again(judged):
+    entry = judged("blamed", 0.8, 5)
+    route([entry], lambda entry, call: 2 * call.sample)
+    assert verdicts.load(entry)["card"][tiny.SHAPE].passed
 
 
 def test_pytorch_wins_where_it_is_faster(judged):

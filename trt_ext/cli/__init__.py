@@ -52,6 +52,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail("Interrupted.", words, 130)
     except TrtExtError as error:
         return _fail(str(error), words, 2 if isinstance(error, _UsageError) else 1)
+    except OSError as error:
+        return _fail(f"{error.filename or 'A file'} cannot be used ({error.strerror}). Check the path.", words, 1)
     print(json.dumps(report.data, indent=1) if "--json" in words else report.text)
     return 0 if report.ok else 1
 

@@ -6,6 +6,7 @@ import argparse
 import time
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..engines.profile import PIXELS_PER_LATENT
@@ -48,22 +49,27 @@ def run(args: argparse.Namespace) -> Report:
     if output.suffix.lower() != ".png" or output.is_dir() or not output.parent.is_dir():
         raise ModelError(f"The picture cannot be saved as {output}. Give a .png file in a folder that exists.")
     pipe = _pipeline(checkpoint, args.config)
+    if not size and not pipe.unet.config.sample_size:
+        size = dict.fromkeys(("height", "width"), shape.height * PIXELS_PER_LATENT)
     started = time.perf_counter()
     with accelerate(pipe, cache=args.cache, baked=args.baked) as acceleration:
         try:
-            picture = pipe(
+            pixels = pipe(
                 args.prompt,
                 negative_prompt=args.negative_prompt,
                 num_inference_steps=args.steps,
                 guidance_scale=args.guidance,
                 generator=torch.Generator().manual_seed(args.seed % 2**63),
+                output_type="np",
                 **size,
-            ).images[0]
+            ).images
         except (ValueError, torch.cuda.OutOfMemoryError) as error:
             raise ModelError(f"The pipeline refused the job ({error}). Change the size or the steps.") from error
+    if not np.isfinite(pixels).all():
+        raise ModelError("The picture is not finite, and would be black. Try another checkpoint or VAE.")
     try:
         with replacing(output) as draft:
-            picture.save(draft, "PNG")
+            pipe.image_processor.numpy_to_pil(pixels)[0].save(draft, "PNG")
     except OSError as error:
         raise ModelError(f"{output} cannot be written ({error.strerror}). Choose another place.") from error
     data = {
@@ -97,4 +103,9 @@ def _pipeline(checkpoint: Checkpoint, config: str | None) -> Any:
             f"diffusers cannot make a pipeline of {path} ({' '.join(str(error).split())[:300]}). It needs a text "
             "encoder and a VAE too and, for a single file, configs from huggingface.co or from --config DIR."
         ) from error
+    if "v_pred" in checkpoint.markers:  # how fine-tunes say so; diffusers does not read it
+        zero_snr = "ztsnr" in checkpoint.markers
+        pipe.scheduler = diffusers.EulerDiscreteScheduler.from_config(
+            pipe.scheduler.config, prediction_type="v_prediction", rescale_betas_zero_snr=zero_snr
+        )
     return pipe.to("cuda") if on_gpu else pipe

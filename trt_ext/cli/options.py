@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import logging
+import os
 import unicodedata
 from collections.abc import Iterable
 from dataclasses import replace
@@ -10,6 +12,7 @@ from pathlib import Path
 
 from ..engines.profile import Profile, Shape, typed_range
 
+_CHUNK = 77
 _AXES = {
     "batch": "rows of a UNet call; guidance makes 2 of each image",
     "height": "in pixels",
@@ -19,7 +22,7 @@ _AXES = {
 
 
 def path(text: str) -> Path:
-    return Path(text).expanduser()  # cmd and PowerShell leave `~` to the program
+    return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's own raises on a name like ~model)
 
 
 def positive(text: str) -> int:
@@ -52,6 +55,8 @@ def profile(args: argparse.Namespace, family: str) -> Profile:
     """The family's default profile, with the axes that were given."""
     given = {axis: typed_range(axis, sizes) for axis in _AXES if (sizes := getattr(args, axis, None))}
     chosen = replace(Profile.default(family), **given)
+    if chosen.tokens.max // _CHUNK * _CHUNK < chosen.tokens.min:
+        logging.getLogger("trt_ext").warning("Prompts are encoded in chunks of 77 tokens, so none will fit --tokens.")
     return Profile.fixed(chosen.corners[1]) if getattr(args, "fixed", False) else chosen
 
 

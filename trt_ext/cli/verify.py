@@ -8,6 +8,7 @@ from typing import Any
 from ..engines.cache import EngineCache, Entry, Weights
 from ..engines.profile import Profile, Shape
 from ..engines.toolchain import Toolchain
+from ..errors import ModelError
 from ..networks.checkpoint import open_checkpoint
 from ..networks.recognise import family
 from ..swap.check import relative_error
@@ -47,6 +48,8 @@ def _errors(entry: Entry, unet: Any) -> dict[Shape, float]:
         for shape in _shapes(entry.profile):
             inputs = Inputs.random(unet, shape)
             expected = fp32_result(unet, inputs)
+            if not expected.isfinite().all():
+                raise ModelError("PyTorch's own result is not finite, so the weights are broken. Get the model again.")
             result = engine.infer(inputs.feed(unet), weights={} if entry.fingerprint else weights_of(unet))["latent"]
             errors[shape] = relative_error(result, expected)
     finally:

@@ -120,7 +120,7 @@ def default_folder() -> Path:
 
 class EngineCache:
     def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
-        self.folder = Path(folder or default_folder()).expanduser().absolute()
+        self.folder = Path(os.path.expanduser(folder or default_folder())).absolute()  # noqa: PTH111 (Path's can raise)
 
     def entries(self) -> list[Entry]:
         """Oldest first. One that cannot be read is left out, with a warning."""

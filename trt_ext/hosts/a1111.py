@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,11 +26,14 @@ def _is_harmless(module: nn.Module, name: str, function: Any) -> bool:
 
 
 class A1111(Adapter):
-    rules = Rules(lambda module: foreign_class(module, ("ldm.", "sgm.")), harmless=_is_harmless, trims_after_conv=True)
-
     def __init__(self, extensions: Path) -> None:
         super().__init__(extensions)
         self._merged: object = None
+
+    @property
+    def rules(self) -> Rules:
+        objection = partial(foreign_class, packages=("ldm.", "sgm."))
+        return Rules(objection, self._extension_of, harmless=_is_harmless, trims_after_conv=True)
 
     def unet(self) -> nn.Module | None:
         return getattr(getattr(sd_models.model_data.sd_model, "model", None), "diffusion_model", None)
@@ -38,7 +41,7 @@ class A1111(Adapter):
     def attention(self) -> str:
         return sd_hijack.model_hijack.optimization_method or "no attention optimisation"
 
-    def begin_pass(self, unet: nn.Module, classes: Iterable[type]) -> Reason | None:
+    def begin_pass(self) -> Reason | None:
         self._merged = None
         wrapper = sd_models.model_data.sd_model.model
         for name in getattr(wrapper, "__webui_hypertile_layers", None) or ():
@@ -46,8 +49,8 @@ class A1111(Adapter):
                 return Reason(Why.FEATURE, "Hypertile is on.")
         # FreeU for A1111 replaces the function that joins the skips.
         if extension := self._extension_of(sd_hijack_unet.th.cat):
-            return Reason(Why.MODIFIED, f"The extension {extension} has replaced the UNet's torch.cat.")
-        return super().begin_pass(unet, classes)
+            return Reason(Why.MODIFIED, f"Its torch.cat is replaced by {extension}.")
+        return None
 
     def obstacle(self, unet: nn.Module, extras: dict[str, Any]) -> Reason | None:
         if sd_unet.current_unet is not None:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import os
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from ..engines.toolchain import chosen_runner
 from ..errors import ModelError, TrtExtError
 from ..networks.live import recognise_module
 from ..swap.call import Call
+from ..swap.hook import Hook
 from ..swap.reasons import Reason, Why
 from ..swap.swap import Swap
 from ..swap.watch import TORCH_LAYERS, Rules, Watch
@@ -27,6 +28,7 @@ from ..swap.watch import TORCH_LAYERS, Rules, Watch
 _PLAIN_ATTENTION = {"AttnProcessor", "AttnProcessor2_0", "SlicedAttnProcessor", "XFormersAttnProcessor"}
 _PLAIN_ARGUMENTS = {"self", "sample", "timestep", "encoder_hidden_states", "added_cond_kwargs", "return_dict"}
 _FREEU = ("s1", "s2", "b1", "b2")
+_SCALES = ("output_scale_factor", "rescale_output_factor")
 
 
 def accelerate(
@@ -44,36 +46,30 @@ def accelerate(
         raise ModelError(f"{type(pipe).__name__} has no diffusers UNet. Give a Stable Diffusion or SDXL pipeline.")
     if not hasattr(unet, "peft_config"):  # with a LoRA's layers in it, each call says why it runs on PyTorch
         recognise_module(unet)
-    return Acceleration(unet, EngineCache(cache), chosen_runner(), baked, build)
+    return Acceleration(pipe, EngineCache(cache), chosen_runner(), baked, build)
 
 
 class Acceleration:
     """What `accelerate` returns. In a `with`, it is undone at the end."""
 
     def __init__(
-        self, unet: Any, cache: EngineCache, runner: str, baked: bool, build: bool, insist: bool = False
+        self, pipe: Any, cache: EngineCache, runner: str, baked: bool, build: bool, insist: bool = False
     ) -> None:
+        unet = getattr(pipe, "unet", pipe)
         for slot in ("forward", "_old_forward"):
-            if earlier := getattr(vars(unet).get(slot), "acceleration", None):
-                earlier.undo()
+            if isinstance(earlier := vars(unet).get(slot), Hook) and earlier.handler:
+                earlier.handler.__self__.undo()  # type: ignore[attr-defined]
         self._unet, self._baked, self._build = unet, baked, build
         self._signature = inspect.signature(type(unet).forward)
         self._swap = Swap(cache, runner, lambda: _attention_backend(unet))
         self._swap.watch = Watch(unet, _RULES)
         self._swap.insist(insist)
         self._unbuildable: dict[Shape, Reason] = {}
-        self._active = True
+        self._context: Callable[[], object] = lambda: None
         # Model offloading wraps `forward` in a step that brings the weights in; we belong inside it.
-        slot = "_old_forward" if hasattr(unet, "_hf_hook") else "forward"
-        self._original, self._had_own = getattr(unet, slot), slot in vars(unet)
-
-        @functools.wraps(self._original)
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            return self._forward(args, kwargs) if self._active else self._original(*args, **kwargs)
-
-        vars(forward)["acceleration"] = self
-        self._installed = forward
-        setattr(unet, slot, forward)
+        self._hook = Hook(unet, self._forward, "_old_forward" if hasattr(unet, "_hf_hook") else "forward")
+        decoder = getattr(getattr(pipe, "vae", None), "decoder", None)
+        self._before_decoding = decoder and decoder.register_forward_pre_hook(lambda *_: self.release_memory())
 
     @property
     def engine_calls(self) -> int:
@@ -99,16 +95,16 @@ class Acceleration:
         """Why the latest call ran on PyTorch, if it did."""
         return str(self._swap.last) if isinstance(self._swap.last, Reason) else None
 
+    def release_memory(self) -> None:
+        """Gives temporary VRAM back to torch until the next call. A pipeline does this before it decodes."""
+        self._swap.release_memory()
+
     def undo(self) -> None:
         """Gives the UNet its own forward back, and frees the engines' memory."""
-        self._active = False  # where someone has wrapped us since, we stay in their chain and pass calls on
+        self._hook.remove()
+        if self._before_decoding:
+            self._before_decoding.remove()
         self._swap.close()
-        for slot in ("forward", "_old_forward"):
-            if vars(self._unet).get(slot) is self._installed:
-                if self._had_own or slot != "forward":
-                    setattr(self._unet, slot, self._original)
-                else:
-                    delattr(self._unet, slot)
 
     def __enter__(self) -> Acceleration:
         return self
@@ -121,7 +117,10 @@ class Acceleration:
         call = self._call(given)
         if isinstance(call, Reason):
             self._swap.note(call)
-            return self._original(*args, **kwargs)
+            return self._hook.original(*args, **kwargs)
+        if self._context() is not call.context:  # a pipeline keeps one prompt tensor for a pass
+            self._context = weakref.ref(call.context)
+            self._swap.doubt_weights()
         result = self._swap.run(call, self._build_if_missing if self._build else None)
         if not given.get("return_dict", True):
             return (result,)
@@ -132,7 +131,7 @@ class Acceleration:
     def _call(self, given: dict[str, Any]) -> Call | Reason:
         unet, sample, context = self._unet, given["sample"], given["encoder_hidden_states"]
         added = given.get("added_cond_kwargs") or {}
-        if getattr(self._original, "__func__", None) is not type(unet).forward:
+        if getattr(self._hook.original, "__func__", None) is not type(unet).forward:
             return Reason(Why.MODIFIED, "The UNet's forward was already replaced.")
         used = [name for name, value in given.items() if name not in _PLAIN_ARGUMENTS and not _is_idle(value)]
         if used := used + sorted(added.keys() - {"text_embeds", "time_ids"}):
@@ -146,7 +145,8 @@ class Acceleration:
         y = vector(unet, added) if hasattr(unet, "add_time_proj") and len(added) == 2 else None
 
         def pytorch(sample: Tensor, timesteps: Tensor) -> Tensor:
-            return self._original(sample, timesteps, context, added_cond_kwargs=added, return_dict=False)[0]
+            others = {name: value for name, value in given.items() if name not in ("self", "return_dict")}
+            return self._hook.original(**others | {"sample": sample, "timestep": timesteps}, return_dict=False)[0]
 
         return Call(sample, timesteps.expand(len(sample)) if len(timesteps) == 1 else timesteps, context, y, pytorch)
 
@@ -195,13 +195,20 @@ def _objection(module: Module) -> str | None:
             return f"the attention processor {kind.__name__}"
     if all(attributes.get(name) for name in _FREEU):
         return "FreeU"
+    if scaled := next((name for name in _SCALES if attributes.get(name, 1) != 1), None):
+        return f"{scaled} = {attributes[scaled]}"
     if isinstance(module, torch.nn.Dropout) and module.p and module.training:
         return "dropout"
     return None
+
+
+def _foreign_code(function: Any) -> str | None:
+    package = getattr(function, "__globals__", {}).get("__name__", "elsewhere").partition(".")[0]
+    return None if package in ("torch", "diffusers", "peft") else package
 
 
 def _attention_backend(unet: Module) -> str:
     return next(type(module.processor).__name__ for module in unet.modules() if hasattr(module, "processor"))
 
 
-_RULES = Rules(_objection, watched=("processor", *_FREEU))
+_RULES = Rules(_objection, _foreign_code, watched=("processor", *_FREEU, *_SCALES))

@@ -30,7 +30,9 @@ def _objection(module: Module) -> str | None:
 
 
 class Forge(Adapter):
-    rules = Rules(_objection, watched=(*_UNMERGED, "scale_weight"))
+    @property
+    def rules(self) -> Rules:
+        return Rules(_objection, self._extension_of, watched=(*_UNMERGED, "scale_weight"))
 
     def unet(self) -> Module | None:
         return getattr(getattr(_patcher(), "model", None), "diffusion_model", None)

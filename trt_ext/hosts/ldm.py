@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,10 +21,12 @@ _ARGUMENTS = ("x", "timesteps", "context", "y", "control", "transformer_options"
 class Adapter(ABC):
     """`extensions` is the folder of the user's extensions; code from there is not the host's own."""
 
-    rules: Rules
-
     def __init__(self, extensions: Path) -> None:
         self._extensions = extensions
+
+    @property
+    @abstractmethod
+    def rules(self) -> Rules: ...
 
     @abstractmethod
     def unet(self) -> Module | None:
@@ -42,12 +44,8 @@ class Adapter(ABC):
     def obstacle(self, unet: Module, extras: dict[str, Any]) -> Reason | None:
         """What the engine would ignore in the host's state, or in a call's arguments beyond its tensors."""
 
-    def begin_pass(self, unet: Module, classes: Iterable[type]) -> Reason | None:
-        """Looks for patches on whole classes, which leave no trace on the modules."""
-        for kind in classes:
-            for name in ("forward", "_forward", "_conv_forward"):
-                if extension := self._extension_of(getattr(kind, name, None)):
-                    return Reason(Why.MODIFIED, f"The extension {extension} has replaced {kind.__name__}.{name}.")
+    def begin_pass(self) -> Reason | None:
+        """What the engine would ignore throughout the pass that is starting."""
         return None
 
     def call(self, unet: Module, forward: Callable[..., Tensor], args: Any, kwargs: Any) -> Call | Reason:
@@ -64,7 +62,9 @@ class Adapter(ABC):
         while isinstance(function, partial):
             function = function.func
         file = Path(getattr(getattr(function, "__code__", None), "co_filename", ""))
-        return file.relative_to(self._extensions).parts[0] if file.is_relative_to(self._extensions) else None
+        if not file.is_relative_to(self._extensions):
+            return None
+        return f"the extension {file.relative_to(self._extensions).parts[0]}"
 
 
 def foreign_class(module: Module, packages: tuple[str, ...]) -> str | None:

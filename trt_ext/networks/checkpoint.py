@@ -39,6 +39,7 @@ class Checkpoint:
     shapes: Mapping[str, tuple[int, ...]]  # by LDM key
     read: Callable[[str], Tensor]  # by LDM key
     config: Mapping[str, Any] | None  # diffusers' own, where there is one
+    markers: frozenset[str]  # such as `v_pred`
 
     @property
     def parameters(self) -> int:
@@ -70,7 +71,7 @@ def open_checkpoint(path: Path) -> Checkpoint:
             raise ModelError(f"{path} stores {key} quantised, as {tensor.dtype}. Give an fp16, bf16 or fp32 version.")
         return tensor.detach()
 
-    return Checkpoint(path, architecture, shapes, read, config)
+    return Checkpoint(path, architecture, shapes, read, config, frozenset(name for name in holders if "." not in name))
 
 
 def _unet_prefix(names: Collection[str]) -> str:

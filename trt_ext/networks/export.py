@@ -25,8 +25,8 @@ def export_onnx(checkpoint: Checkpoint, path: Path, dtype: str, progress: Callab
     element = getattr(torch, dtype)
     data_path = Path(f"{path}.data")
     external = checkpoint.parameters * element.itemsize > _INLINE_LIMIT
-    if path.is_dir() or (path.exists() and path.samefile(checkpoint.path)):
-        raise ModelError(f"{path} is a folder or the model itself. Give a new file name, such as unet.onnx.")
+    if path.suffix.lower() != ".onnx" or path.is_dir():  # a slip of the hand must not overwrite a checkpoint
+        raise ModelError(f"{path} is a folder, or does not end in .onnx. Give a name such as unet.onnx.")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with ExitStack() as files:

@@ -22,6 +22,8 @@ class LiveUNet(NamedTuple):
 
 def recognise_module(module: Module, trims_after_conv: bool = False) -> LiveUNet:
     shapes = {name: tuple(weight.shape) for name, weight in module.named_parameters(remove_duplicate=False)}
+    # diffusers leaves these behind, unused, once fused projections have been unfused.
+    shapes = {name: shape for name, shape in shapes.items() if not name.endswith((".to_qkv.weight", ".to_kv.weight"))}
     keys = {name: name for name in shapes}
     if naming.is_diffusers(shapes):
         diffusers_config.check(getattr(module, "config", {}))

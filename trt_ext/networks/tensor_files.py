@@ -81,7 +81,7 @@ def _open_ckpt(path: Path) -> TensorFile:
         named = re.search(r"(?:GLOBAL|Unsupported class) (\S+)", str(error))
         raise ModelError(
             f"{path} holds more than weights{f' ({named[1]})' if named else ''}, and opening it could run code. "
-            "Get its .safetensors version."
+            f"Get its .safetensors version{'' if torch.__version__ >= '2.6' else ', or try torch 2.6 or later'}."
         ) from error
     except Exception as error:  # a damaged pickle can raise anything
         raise ModelError(f"{path} is truncated or damaged, or is a zip file but no checkpoint. {_AGAIN}") from error

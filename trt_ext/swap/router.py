@@ -51,7 +51,8 @@ def choose(
     for entry in covering:
         verdict = verdicts.load(entry).get(conditions, {}).get(call.shape)
         try:
-            if verdict is None or (measure_again and verdict.passed):
+            # A shared engine may have failed over the weights or patches of its day, so it gets another try.
+            if verdict is None or (measure_again if verdict.passed else entry.kind == "shared"):
                 verdict, measured = _checked(entry, call, run, conditions), True
         except Refused as refusal:
             problems.append(refusal.reason)
@@ -62,7 +63,7 @@ def choose(
                 passed[entry] = verdict
             else:
                 detail = f"Engine {entry.id} is off by {verdict.error:.3g}, where {TOLERANCE} is allowed."
-                problems.append(Reason(Why.WRONG, f"{detail} Remove it to have it built and checked again."))
+                problems.append(Reason(Why.WRONG, detail))
     if not passed:
         return Route(problems[0])
     if insist:

@@ -148,7 +148,7 @@ class Swap:
         """Reads the cache again at the next call, and gives engines that failed another chance."""
         self._entries = None
         self._used.clear()
-        self._routes = {key: route for key, route in self._routes.items() if route.pace}
+        self._routes = {key: route for key, route in self._routes.items() if not _may_pass(route.target)}
         self._weights.doubt()
 
     def doubt_weights(self) -> None:
@@ -234,6 +234,11 @@ class Swap:
     def _unload(self, unwanted: Callable[[Entry], bool]) -> None:
         for entry in list(filter(unwanted, self._engines)):
             self._engines.pop(entry).reset()
+
+
+def _may_pass(target: Entry | Reason) -> bool:
+    """Whether it is trouble that may be over by the next job."""
+    return isinstance(target, Reason) and target.why in (Why.FAILED, Why.NO_MEMORY, Why.UNCHECKED)
 
 
 def _computing_dtype(sample: Tensor) -> torch.dtype:

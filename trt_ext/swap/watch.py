@@ -17,9 +17,10 @@ from .reasons import Reason, Why
 
 
 class Rules(NamedTuple):
-    """What a host knows about its own modules. The swap knows hooks, overridden methods and padding by itself."""
+    """What a host knows about its own modules. The swap knows hooks, overridden methods and convolutions by itself."""
 
     objection: Callable[[Module], str | None]  # what, on this module, the engine would ignore
+    foreign_code: Callable[[Any], str | None]  # who, if not the host, put this method on a class
     watched: Collection[str] = ()  # the attributes that `objection` reads
     harmless: Callable[[Module, str, Any], bool] = lambda module, name, function: False  # a hook or an override
     trims_after_conv: bool = False  # see `Architecture`
@@ -31,6 +32,13 @@ TORCH_LAYERS = (
     *(nn.Dropout, nn.Identity, nn.ModuleList, nn.Sequential),
 )
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+_METHODS = ("forward", "_forward", "_conv_forward")
+_GEOMETRY = ("padding_mode", "padding", "dilation", "stride")
+_DOWNSAMPLERS = (".op", ".downsamplers.0.conv")
+_ACTIVATIONS = (
+    *("nonlinearity", "conv_act", ".act"),
+    *("in_layers.1", "emb_layers.0", "out_layers.1", "time_embed.1", "label_emb.0.1"),
+)
 _GLOBAL_HOOKS = (torch_modules._global_forward_hooks, torch_modules._global_forward_pre_hooks)
 
 
@@ -58,13 +66,14 @@ class Watch:
             return self.look()
         return weights
 
-    def classes(self) -> set[type]:
-        return set(map(type, self._modules))
+    def __deepcopy__(self, memo: object) -> None:
+        """A copy of the UNet that carries us needs a watch of its own."""
 
     def _snapshot(self) -> object:
         return (
             list(map(len, self._containers)),
             list(map(type, self._modules)),
+            [getattr(kind, name) for kind, name in self._methods],
             list(map(id, chain.from_iterable(map(dict.values, self._children)))),
             list(map(id, map(dict.get, self._watched_in, self._watched))),
             list(chain.from_iterable(filter(None, self._hooks))),
@@ -75,7 +84,10 @@ class Watch:
         self._modules = list(named.values())
         self._children = [module._modules for module in self._modules if module._modules]
         self._hooks = [*_GLOBAL_HOOKS, *(getattr(module, kind) for module in self._modules[1:] for kind in _HOOKS)]
-        names = {"padding_mode", *self._rules.watched}
+        self._methods = [
+            (kind, name) for kind in set(map(type, self._modules)) for name in _METHODS if hasattr(kind, name)
+        ]
+        names = {*_GEOMETRY, *self._rules.watched}
         watched = [(vars(m), name) for m in self._modules for name in (names & vars(m).keys()) | set(_overrides(m))]
         watched = [(holder, name) for holder, name in watched if name != "forward" or holder is not vars(self._unet)]
         self._watched_in, self._watched = [holder for holder, _ in watched], [name for _, name in watched]
@@ -103,13 +115,14 @@ class Watch:
         if any(_GLOBAL_HOOKS):
             return Reason(Why.MODIFIED, "There is a hook on every module.")
         for name, module in named.items():
-            if what := self._rules.objection(module) or self._patch_on(module):
+            if what := self._rules.objection(module) or _odd_arithmetic(name, module) or self._patch_on(module):
                 return Reason(Why.MODIFIED, f"{name or 'The UNet'} has {what}.")
+        for kind, name in self._methods:
+            if origin := self._rules.foreign_code(getattr(kind, name)):
+                return Reason(Why.MODIFIED, f"{kind.__name__}.{name} is replaced by {origin}.")
         return None
 
     def _patch_on(self, module: Module) -> str | None:
-        if getattr(module, "padding_mode", "zeros") != "zeros":
-            return f"{module.padding_mode} padding (tiling)"
         patches = [(name, vars(module)[name]) for name in _overrides(module)]
         if module is self._unet:  # its hooks run around us, and its forward is ours
             patches = [(name, function) for name, function in patches if name != "forward"]
@@ -120,6 +133,20 @@ class Watch:
                 origin = getattr(function, "__module__", None) or type(function).__name__
                 return f"a hook from {origin}" if name == "hook" else f"its {name} replaced by {origin}"
         return None
+
+
+def _odd_arithmetic(name: str, module: Module) -> str | None:
+    """Settings that leave no trace in the weights."""
+    if isinstance(module, nn.Conv2d):
+        if module.padding_mode != "zeros":
+            return f"{module.padding_mode} padding (tiling)"
+        usual = {"padding": module.kernel_size[0] // 2, "dilation": 1, "stride": 1 + name.endswith(_DOWNSAMPLERS)}
+        for setting, size in usual.items():
+            if (actual := getattr(module, setting)) not in (size, (size, size)):
+                return f"{setting} {actual}"
+    elif name.endswith(_ACTIVATIONS) and not isinstance(module, nn.SiLU):
+        return f"{type(module).__name__} in place of SiLU"
+    return None
 
 
 def _overrides(module: Module) -> list[str]:

@@ -17,6 +17,7 @@ from ..engines.binding import Binding
 from ..engines.cache import EngineCache, Entry
 from ..engines.toolchain import REFERENCE, chosen_runner
 from ..swap.call import Call
+from ..swap.hook import Hook
 from ..swap.reasons import Reason, Why
 from ..swap.swap import Swap
 from ..swap.watch import Watch, is_original
@@ -61,7 +62,10 @@ class Controller:
         self._job: object = None
         self._pass: Pass | None = None
         self._unet: Module | None = None
-        self._hook: _Hook | None = None
+        self._hook: Hook | None = None
+        self._was_called = False
+        self._pass_obstacle: Reason | None = None
+        self._weights_mark: object = None
         self._obstacles: dict[Need, Reason | None] = {}
         self._janitor: threading.Thread | None = None
 
@@ -104,12 +108,12 @@ class Controller:
             origin = getattr(own, "__module__", None) or type(own).__name__
             self._record(Reason(Why.MODIFIED, f"Its forward is replaced by {origin}."))
             return
-        self._hook = _Hook(self, unet)
-        if _WATCH not in vars(unet):
-            vars(unet)[_WATCH] = None  # first, so that the watch does not see its own arrival as a change
+        self._hook, self._was_called = Hook(unet, self._forward), False
+        if vars(unet).setdefault(_WATCH, None) is None:  # set first, so that the watch sees no change in its arrival
             vars(unet)[_WATCH] = Watch(unet, self.adapter.rules)
-        self.swap.watch = watch = vars(unet)[_WATCH]
-        self._hook.obstacle = self.adapter.begin_pass(unet, watch.classes())
+        self.swap.watch = vars(unet)[_WATCH]
+        self.swap.doubt_weights()
+        self._pass_obstacle = self.adapter.begin_pass()
 
     def switch_off(self) -> None:
         """Leaves nothing of ours on the model or the GPU. During a pass it does nothing; call it again after."""
@@ -123,13 +127,15 @@ class Controller:
             finally:
                 self._lock.release()
 
-    def _forward(self, hook: _Hook, args: Any, kwargs: Any) -> Any:
-        call = hook.obstacle or self.adapter.call(hook.unet, hook.original, args, kwargs)
+    def _forward(self, args: Any, kwargs: Any) -> Any:
+        assert self._hook is not None and self._unet is not None
+        self._was_called = True
+        call = self._pass_obstacle or self.adapter.call(self._unet, self._hook.original, args, kwargs)
         if isinstance(call, Reason):
             self._record(call)
-            return hook.original(*args, **kwargs)
-        if hook.mark != (mark := self.adapter.weights_mark(hook.unet)):
-            hook.mark = mark
+            return self._hook.original(*args, **kwargs)
+        if self._weights_mark != (mark := self.adapter.weights_mark(self._unet)):
+            self._weights_mark = mark
             self.swap.doubt_weights()
         result = self.swap.run(call, self._prepare)
         assert self._pass is not None and self.swap.last is not None
@@ -159,7 +165,7 @@ class Controller:
         hook, self._hook, self.swap.watch = self._hook, None, None
         if hook is not None:
             hook.remove()
-            if not hook.calls and not self._host.interrupted():
+            if not self._was_called and not self._host.interrupted():
                 self._record(Reason(Why.MODIFIED, "Another extension ran the UNet's blocks itself."))
 
     def _start_janitor(self) -> None:
@@ -177,36 +183,6 @@ class Controller:
                     self._janitor = None
                     torch.cuda.empty_cache()
                     return
-
-
-class _Hook:
-    """The instance `forward` of one UNet during one pass."""
-
-    def __init__(self, controller: Controller, unet: Module) -> None:
-        self.unet, self.original, self._had_own = unet, unet.forward, "forward" in vars(unet)
-        self._controller: Controller | None = controller
-        self.obstacle: Reason | None = None
-        self.mark: object = self
-        self.calls = 0
-        vars(unet)["forward"] = self
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._controller is None or _is_compiling():
-            return self.original(*args, **kwargs)
-        self.calls += 1
-        return self._controller._forward(self, args, kwargs)
-
-    def remove(self) -> None:
-        self._controller = None  # where someone has wrapped us since, we stay in their chain and pass calls on
-        if vars(self.unet).get("forward") is self:
-            if self._had_own:
-                vars(self.unet)["forward"] = self.original
-            else:
-                del vars(self.unet)["forward"]
-
-
-def _is_compiling() -> bool:
-    return hasattr(torch.compiler, "is_compiling") and torch.compiler.is_compiling()
 
 
 def _is_on_gpu(unet: Module | None) -> bool:
