@@ -10,12 +10,13 @@ from collections.abc import Callable
 from typing import Any
 
 import gradio as gr
-from modules import script_callbacks, scripts, sd_samplers_common, shared
+from modules import localization, script_callbacks, scripts, sd_samplers_common, shared
 
 from ..runtime.overrides import apply_settings
-from . import settings
+from . import languages, routes, settings, tab
 from .extension import JOB_ENABLED, Extension
 from .modules_host import ModulesHost
+from .service import Service
 
 _AXIS = "[TensorRT] Enabled"
 
@@ -34,10 +35,18 @@ def extension() -> Extension:
     return instance
 
 
+@functools.cache
+def service() -> Service:
+    return Service(extension())
+
+
 def register() -> None:
     instance = extension()
     script_callbacks.on_ui_settings(_add_settings)
     script_callbacks.on_before_ui(_add_axis)
+    script_callbacks.on_before_ui(lambda: languages.add_chinese(localization.localizations))
+    script_callbacks.on_ui_tabs(tab.tabs)
+    script_callbacks.on_app_started(lambda blocks, app: routes.mount(app, service()))
     script_callbacks.on_cfg_denoiser(lambda parameters: instance.step())
     script_callbacks.on_script_unloaded(_wrap_sampling(instance))
 
@@ -66,7 +75,11 @@ def _wrap_sampling(instance: Extension) -> Callable[[], None]:
 
 def _add_settings() -> None:
     for setting in settings.SETTINGS:
-        component = (gr.Radio, {"choices": list(setting.choices)}) if setting.choices else ()
+        component: tuple[Any, ...] = ()
+        if setting.choices:
+            component = (gr.Radio, {"choices": list(setting.choices)})
+        elif isinstance(setting.default, float):  # the hosts pick a component only for str, int and bool
+            component = (gr.Number,)
         info = shared.OptionInfo(setting.default, setting.label, *component, section=("trt_ext", "TensorRT"))
         shared.opts.add_option(setting.key, info.info(setting.note) if setting.note else info)
         shared.opts.data.setdefault(setting.key, setting.default)  # or a job's override_settings would outlast it

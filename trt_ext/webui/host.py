@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
+
     from ..hosts.ldm import Adapter
 
 
@@ -34,3 +38,20 @@ class Host(Protocol):
         """Whether a job is running."""
 
     def interrupted(self) -> bool: ...
+
+    def interrupt(self) -> None: ...
+
+    def queue_lock(self) -> AbstractContextManager[object]:
+        """Whoever holds it has the model and the GPU to themselves."""
+
+    def generate(self, job: Mapping[str, Any], attributes: Mapping[str, Any]) -> tuple[Image, dict[str, Any]] | None:
+        """One unsaved txt2img picture and its infotext's extra values; None if interrupted. Hold the queue lock.
+
+        `job` has arguments for the processing object, and `attributes` are set on it.
+        """
+
+    def logins(self) -> list[tuple[str, str]]:
+        """The user names and passwords that guard the API or the page."""
+
+    def allows_installing(self) -> bool:
+        """Whether extensions may be installed from the page."""

@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import importlib.util
 import os
+from collections.abc import Mapping
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from modules import devices, paths_internal, sd_models, shared
+from modules import call_queue, devices, initialize_util, paths_internal, processing, sd_models, shared
 
 from ..runtime.overrides import unquote
 from . import settings
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
+
     from ..hosts.ldm import Adapter
 
 _DEFAULTS = {setting.key: setting.default for setting in settings.SETTINGS}
@@ -54,3 +59,46 @@ class ModulesHost:
 
     def interrupted(self) -> bool:
         return bool(shared.state.interrupted or shared.state.skipped)
+
+    def interrupt(self) -> None:
+        shared.state.interrupt()
+
+    def queue_lock(self) -> AbstractContextManager[object]:
+        return call_queue.queue_lock
+
+    def generate(self, job: Mapping[str, Any], attributes: Mapping[str, Any]) -> tuple[Image, dict[str, Any]] | None:
+        if not importlib.util.find_spec("modules_forge"):
+            return _generate(job, attributes)
+        from modules_forge import main_thread
+
+        result: Future[tuple[Image, dict[str, Any]] | None] = Future()
+
+        def work() -> None:
+            try:
+                result.set_result(_generate(job, attributes))
+            except Exception as error:  # the main thread would swallow it
+                result.set_exception(error)
+
+        main_thread.run_and_wait_result(work)
+        return result.result()
+
+    def logins(self) -> list[tuple[str, str]]:
+        api = [login.split(":", 1) for login in (shared.cmd_opts.api_auth or "").split(",") if login]
+        return [(login[0], login[-1]) for login in (*api, *initialize_util.get_gradio_auth_creds())]
+
+    def allows_installing(self) -> bool:
+        return not shared.cmd_opts.disable_extension_access
+
+
+def _generate(job: Mapping[str, Any], attributes: Mapping[str, Any]) -> tuple[Image, dict[str, Any]] | None:
+    shared.state.begin(job="TensorRT")
+    try:
+        p = processing.StableDiffusionProcessingTxt2Img(**job, do_not_save_samples=True, do_not_save_grid=True)
+        with closing(p):
+            vars(p).update(attributes)
+            pictures = processing.process_images(p).images
+        stopped = shared.state.interrupted or shared.state.skipped
+        return None if stopped else (pictures[0], p.extra_generation_params)
+    finally:
+        shared.state.end()
+        shared.total_tqdm.clear()

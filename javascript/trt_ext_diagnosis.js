@@ -1,0 +1,56 @@
+// Faults with their fixes, near the top; the installation's facts and buttons, below.
+
+(() => {
+    const {api, button, draw, el, isRunning, message, state, t, task, views} = trtExt;
+    const COPIED_MS = 3000;
+
+    // Not navigator.clipboard, which a page served by --listen over plain HTTP does not have.
+    function copyReport() {
+        const area = el("textarea", {style: "position: fixed; opacity: 0"}, state.diagnosis.bug_report);
+        document.body.append(area);
+        area.select();
+        state.copied = document.execCommand("copy");
+        area.remove();
+        setTimeout(() => {
+            state.copied = false;
+            draw();
+        }, COPIED_MS);
+    }
+
+    function controls(section) {
+        const {may_install: allowed, problems} = state.diagnosis, repair = task("repair");
+        const again = async() => (state.diagnosis = await api("POST", "diagnosis"));
+        const options = {primary: problems.some(problem => problem.command), disabled: isRunning(repair)};
+        return [
+            el("div.row", {},
+                allowed && button(section, "repair", t("Install/Repair"), () => api("POST", "tasks/repair"), options),
+                button(section, "again", t("Check again"), again),
+                button(section, "copy", state.copied ? t("Copied") : t("Copy bug report"), copyReport),
+                isRunning(repair) && el("span.note", {}, t("Installing; this can take a few minutes.")),
+                repair?.state === "done" && el("span.note", {}, t("Install/Repair has finished."))),
+            !allowed && el("p.note", {}, t("This WebUI does not allow installing from the page. Close it and run the command shown.")),
+            repair?.lines.length > 0 && el("pre", {id: "trt_ext_repair_log"}, repair.lines.join("\n")),
+            repair?.state === "failed" && message(repair.error),
+        ];
+    }
+
+    views.problems = () => state.diagnosis?.problems.length ? [
+        state.diagnosis.problems.map(({code, summary, detail, fix, command}) => el("div.problem", {"data-code": code},
+            el("strong", {}, t(summary)),
+            el("p", {}, t(fix)),
+            detail && el("pre.note", {}, detail),
+            command && el("pre.command", {}, command))),
+        controls("problems"),
+    ] : null;
+
+    views.diagnosis = () => {
+        if (!state.diagnosis) return null;
+        const {facts, command, ok} = state.diagnosis;
+        const rows = facts.map(([label, value]) => el("tr", {}, el("td", {}, t(label)), el("td", {}, t(value))));
+        return el("details", {},
+            el("summary", {}, t("Diagnosis"), ok && `: ${t("No problems found.")}`),
+            el("table", {}, el("tbody", {}, rows)),
+            command && [el("p.note", {}, t("The command that installs TensorRT for this Python:")), el("pre.command", {}, command)],
+            ok && controls("diagnosis"));
+    };
+})();

@@ -1,0 +1,64 @@
+// What runs the UNet, and why: at the top of the tab, and as a badge under each Generate button.
+
+(() => {
+    const {api, button, covers, el, isRunning, message, patch, state, t, views} = trtExt;
+
+    function summary() {
+        const {status, offline} = state;
+        if (offline) return {tone: "grey", label: "TensorRT?", reason: t("The WebUI does not answer. Reload the page once it runs.")};
+        const reason = {
+            engine: t("The latest job ran on an engine."),
+            ready: t("An engine is ready. The next job uses it where it fits."),
+        }[status.state] ?? t(status.reason);
+        const tone = {engine: "green", ready: "green", mixed: "amber", pytorch: "amber", unavailable: "red"}[status.state];
+        const label = status.state === "mixed" ? `${status.runner} + PyTorch` : t(status.runner);
+        return {tone: tone ?? "grey", label, reason, detail: t(status.detail)};
+    }
+
+    function coverButton(name) {
+        const building = state.status.queue.builds.some(build => build.id === state.covering && isRunning(build));
+        const cover = async() => (state.covering = (await api("POST", "builds/missed")).id);
+        return button("status", name, t("Build for this size"), cover, {disabled: building});
+    }
+
+    function pill(tone, label) {
+        return el("span.pill", {"data-tone": tone}, label);
+    }
+
+    views.status = () => {
+        const {tone, label, reason, detail} = summary();
+        if (state.offline) return [el("div.row", {}, pill(tone, label), el("span", {}, reason)), message(state.offline)];
+        const {checkpoint, engines, missed} = state.status;
+        return [
+            el("div.row", {}, pill(tone, label), el("strong", {}, checkpoint?.name), el("span", {}, reason)),
+            el("p.note", {}, detail),
+            engines.length > 0 && el("p.note", {}, t("Engine"), ": ", engines.join(", ")),
+            missed && el("div.row", {}, coverButton("cover"), el("span.note", {}, covers(missed))),
+        ];
+    };
+
+    function openTab() {
+        const tab = document.getElementById("tab_trt_ext");
+        const panels = [...tab.parentElement.children].filter(child => child.matches(".tabitem"));
+        tab.parentElement.querySelectorAll(":scope > .tab-nav > button")[panels.indexOf(tab)].click();
+    }
+
+    trtExt.drawBadges = () => {
+        const {tone, label, reason, detail} = summary();
+        const live = !state.offline && state.status;
+        for (const name of ["txt2img", "img2img"]) {
+            const box = document.getElementById(`${name}_generate_box`);
+            if (!box) continue;
+            const id = `trt_ext_${name}_badge`;
+            if (!document.getElementById(id)) box.after(el("div", {id, class: "trt-ext trt-ext-badge"}));
+            const building = live && live.queue.builds.some(build => build.state === "running");
+            const note = building ? t("Building an engine") : tone === "green" ? "" : reason;
+            const properties = {type: "button", title: `${reason} ${detail ?? ""}`.trim(), onclick: openTab};
+            document.getElementById(id).hidden = live?.state === "off";
+            patch(document.getElementById(id), [
+                el("button", properties, pill(tone, label), el("span.note", {}, note)),
+                live?.missed && coverButton(`${name}_cover`),
+            ].filter(Boolean));
+        }
+    };
+})();

@@ -1,0 +1,233 @@
+"""The host's checkpoints, the engines that serve each, and the builds that users ask for. Imports onnx."""
+
+from __future__ import annotations
+
+import hashlib
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from ..engines.cache import Entry, Weights
+from ..engines.profile import LIMITS, Profile
+from ..engines.toolchain import Toolchain
+from ..errors import ModelError
+from ..networks.architecture import Architecture
+from ..networks.checkpoint import open_checkpoint
+from ..networks.export import export_onnx
+from ..networks.recognise import family
+from ..swap import verdicts
+from . import units
+from .builds import Build, Urgency
+from .catalogue import Listed
+from .controller import Controller
+from .host import Host
+from .preparer import Need
+from .refusals import Refusal, Refused
+from .schemas import BuildInfo, Builds, CheckpointInfo, EngineInfo, Engines, Speed
+
+
+@dataclass(frozen=True)
+class Known:
+    """What a checkpoint's file holds. It does not keep the file open, which would lock it on Windows."""
+
+    architecture: Architecture
+    parameters: int
+    fingerprints: dict[str, str] = field(default_factory=dict)  # by dtype; each costs a reading of all weights
+
+    def is_served_by(self, entry: Entry) -> bool:
+        """As far as is known without reading weights."""
+        baked = self.fingerprints.get(entry.toolchain.dtype)
+        return entry.architecture == self.architecture.id and entry.fingerprint in (None, baked)
+
+
+class Library:
+    def __init__(self, host: Host, controller: Controller) -> None:
+        self.controller, self.queue = controller, controller.preparer.queue
+        self._host, self._cache = host, controller.cache
+        self._known: dict[Path, tuple[object, Known | str]] = {}
+        self._entries: tuple[str, list[Entry]] = ("", [])
+        self._promised: dict[Build, int] = {}  # the bytes that bakes will take
+        self._reading, self._adding = threading.Lock(), threading.Lock()
+
+    def toolchain(self) -> Toolchain:
+        return Toolchain.current(device=self._host.device_index())
+
+    def revision(self) -> str:
+        """Changes when an engine is added, used, checked or removed, by whomever."""
+        stamps = [(file.name, _stamp(file)) for file in sorted(self._cache.folder.glob("[!.]*"))]
+        return hashlib.sha256(repr((stamps, self.controller.preparer.budget())).encode()).hexdigest()[:12]
+
+    def entries(self) -> list[Entry]:
+        """Read again only after a change, or each poll would repeat the warning about a damaged one."""
+        if self._entries[0] != (revision := self.revision()):
+            self._entries = revision, self._cache.entries()
+        return self._entries[1]
+
+    def known(self, checkpoint: Listed) -> Known:
+        """Reads only the header, once for each version of the file. Raises `ModelError`."""
+        path, stamp = checkpoint.path, _stamp(checkpoint.path)
+        if path not in self._known or self._known[path][0] != stamp:
+            try:
+                opened = open_checkpoint(path)
+                trims = self.controller.adapter.rules.trims_after_conv
+                self._known[path] = (
+                    stamp,
+                    Known(replace(opened.architecture, trims_after_conv=trims), opened.parameters),
+                )
+            except ModelError as error:
+                self._known[path] = stamp, str(error).removeprefix(f"{path}: ")
+        if isinstance(known := self._known[path][1], str):
+            raise ModelError(known)
+        return known
+
+    def serving(self, checkpoint: Listed) -> list[Entry]:
+        """Stale ones included. Not for polls: it reads all weights once, if a baked engine might fit."""
+        known, entries = self.known(checkpoint), self.entries()
+        baked = [entry for entry in entries if entry.fingerprint and entry.architecture == known.architecture.id]
+        with self._reading:
+            for dtype in {entry.toolchain.dtype for entry in baked} - known.fingerprints.keys():
+                known.fingerprints[dtype] = Weights.of(open_checkpoint(checkpoint.path)).fingerprint(dtype)
+        return list(filter(known.is_served_by, entries))
+
+    def describe(self, checkpoint: Listed) -> CheckpointInfo:
+        try:
+            known, entries = self.known(checkpoint), self.serving(checkpoint)
+        except ModelError as error:
+            return CheckpointInfo(id=checkpoint.id, name=checkpoint.name, unsupported=str(error))
+        return CheckpointInfo(
+            id=checkpoint.id,
+            name=checkpoint.name,
+            family=family(known.architecture),
+            engines=[entry.id for entry in entries],
+            presets=[units.to_ranges(profile) for profile in units.presets(family(known.architecture))],
+            baked_bytes=self._baked_bytes(known),
+        )
+
+    def engines(self) -> Engines:
+        engines, budget = [_engine_info(entry) for entry in self.entries()], self.controller.preparer.budget()
+        return Engines(
+            folder=str(self._cache.folder),
+            bytes=sum(engine.bytes for engine in engines),
+            budget_bytes=None if budget == float("inf") else int(budget),
+            engines=engines,
+        )
+
+    def builds(self) -> Builds:
+        builds = [_build_info(build) for build in self.queue.builds()]
+        return Builds(paused=self.queue.paused, waiting_for_memory=self.queue.waiting_for_memory, builds=builds)
+
+    def build(self, checkpoint: Listed, profile: Profile | None, baked: bool, old: Entry | None = None) -> BuildInfo:
+        """`old` is deleted first, unless the build is refused."""
+        known, toolchain, device = self.known(checkpoint), self.toolchain(), self._host.device_index()
+        profile = profile or Profile.default(family(known.architecture))
+        # Under the host's name for it: the queue tells bakes apart by name, and two folders may hold one file name.
+        bake = replace(Weights.of(open_checkpoint(checkpoint.path)), name=checkpoint.name) if baked else None
+        build = Build(known.architecture, profile, toolchain, Urgency.ASKED, bake, device)
+        with self._adding:
+            if baked:
+                self._check_budget(build, self._baked_bytes(known), old)
+            if old:
+                self._cache.remove(old.id)
+            build = self.queue.add(build) or build
+            if baked:
+                self._promised[build] = self._baked_bytes(known)
+        return _build_info(build)
+
+    def cover(self, need: Need) -> BuildInfo:
+        profile, device = units.covering(need.shape, family(need.architecture)), self._host.device_index()
+        build = Build(need.architecture, profile, need.toolchain, Urgency.ASKED, None, device)
+        return _build_info(self.queue.add(build) or build)
+
+    def rebuild(self, engine_id: str, checkpoint: Listed) -> BuildInfo:
+        entry = self._entry(engine_id)
+        if entry not in self.serving(checkpoint):
+            raise Refused(Refusal.OTHER_CHECKPOINT)
+        return self.build(checkpoint, entry.profile, entry.kind == "baked", old=entry)
+
+    def remove(self, engine_id: str) -> None:
+        self._cache.remove(self._entry(engine_id).id)
+
+    def remove_stale(self) -> list[str]:
+        stale = [entry.id for entry in self.entries() if entry.toolchain.staleness()]
+        for engine_id in stale:
+            self._cache.remove(engine_id)
+        return stale
+
+    def export(self, checkpoint: Listed, progress: Callable[[float], None]) -> list[Path]:
+        """Into a folder for each checkpoint, since a large model is two files."""
+        opened = replace(open_checkpoint(checkpoint.path), architecture=self.known(checkpoint).architecture)
+        folder = self._cache.folder / "onnx" / f"{checkpoint.path.stem}-{checkpoint.id}"
+        return export_onnx(opened, folder / "unet.onnx", "float16", progress)
+
+    def _entry(self, engine_id: str) -> Entry:
+        if entry := next((entry for entry in self.entries() if entry.id == engine_id), None):
+            return entry
+        raise Refused(Refusal.NO_ENGINE)
+
+    def _baked_bytes(self, known: Known) -> int:
+        return known.parameters * np.dtype(self.toolchain().dtype).itemsize
+
+    def _check_budget(self, build: Build, cost: int, old: Entry | None) -> None:
+        """Fixed-shape shared engines do not count: the preparer evicts them to make room."""
+        self._promised = {other: size for other, size in self._promised.items() if other.open}
+        this = build.checkpoint, build.profile
+        promised = sum(size for other, size in self._promised.items() if (other.checkpoint, other.profile) != this)
+        kept = [entry for entry in self.entries() if entry != old and (entry.fingerprint or not entry.profile.is_fixed)]
+        used, budget = promised + sum(entry.bytes for entry in kept), self.controller.preparer.budget()
+        if used + cost > budget:
+            raise Refused(Refusal.OVER_BUDGET, f"{used / 1e9:.2f} GB + {cost / 1e9:.2f} GB > {budget / 1e9:.2f} GB")
+
+
+def _stamp(path: Path) -> object:
+    with suppress(OSError):
+        stat = path.stat()
+        return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns  # a copy may bring its own mtime
+    return None
+
+
+def _engine_info(entry: Entry) -> EngineInfo:
+    speeds = [
+        Speed(
+            ranges=units.to_ranges(Profile.fixed(shape)),
+            conditions=conditions,
+            passed=verdict.passed,
+            engine_ms=verdict.engine_ms,
+            pytorch_ms=verdict.pytorch_ms,
+        )
+        for conditions, by_shape in verdicts.load(entry).items()
+        for shape, verdict in by_shape.items()
+        if all(1 <= size <= limit for size, limit in zip(shape, LIMITS, strict=True))
+    ]
+    return EngineInfo(
+        id=entry.id,
+        runner=entry.toolchain.label,
+        kind=entry.kind,
+        family=entry.family,
+        baked_from=entry.checkpoint,
+        ranges=units.to_ranges(entry.profile),
+        profile=str(entry.profile),
+        bytes=entry.bytes,
+        last_used=entry.last_used,
+        stale=entry.toolchain.staleness(),
+        speeds=speeds,
+    )
+
+
+def _build_info(build: Build) -> BuildInfo:
+    return BuildInfo(
+        id=build.id,
+        state=build.state,
+        family=family(build.architecture),
+        baked_from=build.checkpoint,
+        ranges=units.to_ranges(build.profile),
+        phase=build.phase,
+        done=build.done,
+        seconds=(build.ended or time.time()) - build.started if build.started else 0,
+        engine=build.entry.id if build.entry else None,
+        error=build.error,
+    )

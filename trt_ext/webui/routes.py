@@ -1,0 +1,128 @@
+"""The routes under /tensorrt/v1/, for the tab and for other programs."""
+
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+from fastapi.routing import APIRoute
+
+from ..errors import ModelError, ProfileError, TrtExtError, UnavailableError
+from . import access, catalogue, schemas, units
+from .refusals import Refusal, Refused
+from .service import Service
+
+_STATUSES: dict[type, int] = {ModelError: 422, ProfileError: 422, UnavailableError: 503}
+
+
+class _Route(APIRoute):
+    """Answers our errors itself: the app's handlers are fixed before extensions may add routes."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def answer(request: Request) -> Response:
+            try:
+                return await handle(request)
+            except TrtExtError as error:
+                status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
+                return JSONResponse({"detail": str(error)}, error.status if isinstance(error, Refused) else status)
+
+        return answer
+
+
+def mount(app: FastAPI, service: Service) -> None:
+    guard = Depends(access.guard(service.host))
+    router = APIRouter(prefix="/tensorrt/v1", tags=["TensorRT"], dependencies=[guard], route_class=_Route)
+    for add in (_add_status, _add_engines, _add_builds, _add_tasks):
+        add(router, service)
+    app.include_router(router)
+
+
+def _add_status(router: APIRouter, service: Service) -> None:
+    @router.get("/status")
+    def get_status() -> schemas.Status:
+        return service.status()
+
+    @router.get("/diagnosis")
+    def get_diagnosis() -> schemas.DiagnosisInfo:
+        return service.diagnosis()
+
+    @router.post("/diagnosis")
+    def diagnose_again() -> schemas.DiagnosisInfo:
+        return service.diagnosis(again=True)
+
+
+def _add_engines(router: APIRouter, service: Service) -> None:
+    @router.get("/checkpoints")
+    def list_checkpoints() -> list[schemas.CheckpointName]:
+        return [schemas.CheckpointName(id=found.id, name=found.name) for found in catalogue.listed(service.host)]
+
+    @router.get("/checkpoints/{checkpoint_id}")
+    def get_checkpoint(checkpoint_id: str) -> schemas.CheckpointInfo:
+        return service.library().describe(catalogue.find(service.host, checkpoint_id))
+
+    @router.get("/engines")
+    def list_engines() -> schemas.Engines:
+        return service.library().engines()
+
+    @router.delete("/engines/stale")
+    def delete_stale_engines() -> schemas.Removed:
+        return schemas.Removed(removed=service.library().remove_stale())
+
+    @router.delete("/engines/{engine_id}")
+    def delete_engine(engine_id: str) -> schemas.Removed:
+        service.library().remove(engine_id)
+        return schemas.Removed(removed=[engine_id])
+
+    @router.post("/engines/{engine_id}/rebuild", status_code=202)
+    def rebuild_engine(engine_id: str, request: schemas.CheckpointRequest) -> schemas.BuildInfo:
+        return service.library().rebuild(engine_id, catalogue.find(service.host, request.checkpoint))
+
+
+def _add_builds(router: APIRouter, service: Service) -> None:
+    @router.get("/builds")
+    def list_builds() -> schemas.Builds:
+        return service.library().builds()
+
+    @router.post("/builds", status_code=202)
+    def start_build(request: schemas.BuildRequest) -> schemas.BuildInfo:
+        profile = units.to_profile(request.ranges) if request.ranges else None
+        return service.library().build(catalogue.find(service.host, request.checkpoint), profile, request.baked)
+
+    @router.post("/builds/missed", status_code=202)
+    def build_for_missed_size() -> schemas.BuildInfo:
+        return service.cover_missed()
+
+    @router.post("/builds/pause")
+    def pause_builds(request: schemas.PauseRequest) -> schemas.Builds:
+        service.library().queue.pause(request.paused)
+        return service.library().builds()
+
+    @router.post("/builds/{build_id}/cancel")
+    def cancel_build(build_id: int) -> schemas.Builds:
+        if not service.library().queue.cancel(build_id):
+            raise Refused(Refusal.NO_BUILD)
+        return service.library().builds()
+
+
+def _add_tasks(router: APIRouter, service: Service) -> None:
+    @router.post("/tasks/repair", status_code=202)
+    def start_repair() -> schemas.TaskInfo:
+        return service.repair()
+
+    @router.post("/tasks/export", status_code=202)
+    def start_export(request: schemas.CheckpointRequest) -> schemas.TaskInfo:
+        return service.export(request.checkpoint)
+
+    @router.post("/tasks/measure", status_code=202)
+    def start_measuring(request: schemas.MeasureRequest) -> schemas.TaskInfo:
+        return service.measure(request)
+
+    @router.post("/tasks/{kind}/cancel")
+    def cancel_task(kind: schemas.TaskKind) -> schemas.TaskInfo:
+        return service.tasks.cancel(kind)
+
+    @router.get("/measurement")
+    def get_measurement() -> schemas.Measurement:
+        return service.measurement()

@@ -1,0 +1,174 @@
+"""What the routes take and give. Valid under pydantic 1 and 2.
+
+A `reason`, `summary` or `fix` is a whole sentence without values, so that the page can translate it.
+"""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+State = Literal["queued", "running", "done", "failed", "cancelled"]
+Activity = Literal["off", "unavailable", "unsupported", "pytorch", "ready", "mixed", "engine"]
+TaskKind = Literal["repair", "export", "measure"]
+
+
+class Span(BaseModel):
+    min: int
+    opt: int
+    max: int
+
+
+class Ranges(BaseModel):
+    """In users' units: pixels, images of a batch, and tokens of a prompt as typed."""
+
+    width: Span
+    height: Span
+    images: Span
+    tokens: Span
+
+
+class CheckpointName(BaseModel):
+    id: str
+    name: str
+
+
+class Speed(BaseModel):
+    """One UNet call at one size, timed on this machine."""
+
+    ranges: Ranges
+    conditions: str
+    passed: bool
+    engine_ms: float
+    pytorch_ms: float
+
+
+class EngineInfo(BaseModel):
+    id: str
+    runner: str
+    kind: str
+    family: str
+    baked_from: str | None
+    ranges: Ranges
+    profile: str
+    bytes: int
+    last_used: float
+    stale: str | None
+    speeds: list[Speed]
+
+
+class Engines(BaseModel):
+    folder: str
+    bytes: int
+    budget_bytes: int | None
+    engines: list[EngineInfo]
+
+
+class CheckpointInfo(CheckpointName):
+    unsupported: str | None = None
+    family: str | None = None
+    engines: list[str] = []
+    presets: list[Ranges] = []  # the first is the default
+    baked_bytes: int = 0  # about what a baked engine takes on disk, and again in VRAM
+
+
+class BuildRequest(BaseModel):
+    checkpoint: str | None = Field(None, description="An id from /checkpoints. By default the selected one.")
+    ranges: Ranges | None = None
+    baked: bool = False
+
+
+class CheckpointRequest(BaseModel):
+    checkpoint: str | None = Field(None, description="An id from /checkpoints. By default the selected one.")
+
+
+class PauseRequest(BaseModel):
+    paused: bool
+
+
+class MeasureRequest(BaseModel):
+    width: int = Field(512, ge=64, le=4096, multiple_of=8)
+    height: int = Field(512, ge=64, le=4096, multiple_of=8)
+    steps: int = Field(20, ge=1, le=150)
+
+
+class BuildInfo(BaseModel):
+    id: int
+    state: State
+    family: str
+    baked_from: str | None
+    ranges: Ranges
+    phase: str
+    done: float  # the fraction of the phase
+    seconds: float
+    engine: str | None
+    error: str
+
+
+class Builds(BaseModel):
+    paused: bool = False
+    waiting_for_memory: bool = False
+    builds: list[BuildInfo] = []
+
+
+class TaskInfo(BaseModel):
+    kind: TaskKind
+    id: int
+    state: State
+    phase: str
+    done: float
+    lines: list[str]  # pip's output, or the files that an export wrote
+    error: str
+
+
+class Status(BaseModel):
+    state: Activity
+    runner: str = "PyTorch"
+    reason: str = ""
+    detail: str = ""
+    engines: list[str] = []  # that ran in the latest job
+    missed: Ranges | None = None  # a size of the latest job that no engine covers
+    checkpoint: CheckpointName | None = None
+    calls: dict[str, int] = {}  # since the start, by engine id or "pytorch"
+    revision: str = ""  # changes with the cache and the checkpoints
+    queue: Builds = Builds()
+    tasks: list[TaskInfo] = []
+
+
+class Run(BaseModel):
+    runner: str  # what really ran, as in the infotext
+    seconds: float
+    picture: str  # a data URL
+
+
+class Measurement(BaseModel):
+    checkpoint: str
+    request: MeasureRequest
+    pytorch: Run
+    engine: Run
+    speedup: float | None  # None unless every call of the second picture ran on an engine
+    reason: str
+    detail: str
+    difference: float  # the pictures' mean difference, from 0 to 255
+
+
+class ProblemInfo(BaseModel):
+    code: str
+    summary: str
+    fix: str
+    detail: str
+    command: str
+
+
+class DiagnosisInfo(BaseModel):
+    ok: bool
+    problems: list[ProblemInfo]
+    facts: list[list[str]]
+    bug_report: str
+    command: str
+    may_install: bool
+
+
+class Removed(BaseModel):
+    removed: list[str]

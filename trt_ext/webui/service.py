@@ -1,0 +1,131 @@
+"""What the routes do, without FastAPI or Gradio. It imports, and diagnoses, where TensorRT or onnx is broken."""
+
+from __future__ import annotations
+
+import hashlib
+import threading
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from ..errors import TrtExtError, UnavailableError
+from ..runtime.commands import install_command
+from ..swap.reasons import Why
+from . import catalogue, settings
+from .extension import Extension
+from .measure import measure
+from .refusals import Refusal, Refused
+from .schemas import (
+    BuildInfo,
+    CheckpointName,
+    DiagnosisInfo,
+    Measurement,
+    MeasureRequest,
+    ProblemInfo,
+    Status,
+    TaskInfo,
+)
+from .tasks import Task, Tasks
+
+if TYPE_CHECKING:
+    from .library import Library
+    from .status import Observer
+
+OFF = "TensorRT is switched off in Settings."
+
+
+class Service:
+    def __init__(self, extension: Extension) -> None:
+        self.host, self.tasks = extension.host, Tasks()
+        self._extension = extension
+        self._parts: tuple[Library, Observer] | None = None
+        self._measurement: Measurement | None = None
+        self._lock = threading.Lock()
+
+    def library(self) -> Library:
+        """Raises `UnavailableError` where not even a build is possible."""
+        return self._started()[0]
+
+    def status(self) -> Status:
+        checkpoint = catalogue.selected(self.host)
+        try:
+            status = self._activity(checkpoint)
+        except TrtExtError as error:
+            status = Status(state="unavailable", reason=Why.UNAVAILABLE.value, detail=str(error))
+        status.checkpoint = CheckpointName(id=checkpoint.id, name=checkpoint.name) if checkpoint else None
+        status.tasks = self.tasks.infos()
+        if self._parts:
+            library = self._parts[0]
+            status.queue, status.calls = library.builds(), dict(library.controller.swap.calls)
+            shown = repr((library.revision(), list(self.host.checkpoints())))
+            status.revision = hashlib.sha256(shown.encode()).hexdigest()[:12]
+        return status
+
+    def cover_missed(self) -> BuildInfo:
+        library, observer = self._started()
+        if need := observer.missed(catalogue.find(self.host, None)):
+            return library.cover(need)
+        raise Refused(Refusal.NOTHING_MISSED)
+
+    def export(self, checkpoint_id: str | None) -> TaskInfo:
+        library, checkpoint = self.library(), catalogue.find(self.host, checkpoint_id)
+        library.known(checkpoint)  # refuses an unsupported one now, not in the background
+        return self.tasks.start(
+            "export", lambda task: task.lines.extend(map(str, library.export(checkpoint, task.progress)))
+        )
+
+    def measure(self, request: MeasureRequest) -> TaskInfo:
+        if reason := self._extension.obstacle():
+            raise UnavailableError(f"{reason.why.value}\n{reason.detail}")
+        self.library().known(catalogue.find(self.host, None))
+
+        def work(task: Task) -> None:
+            self._measurement = measure(self._extension, request, task)
+
+        return self.tasks.start("measure", work)
+
+    def measurement(self) -> Measurement:
+        if self._measurement is None:
+            raise Refused(Refusal.NO_MEASUREMENT)
+        return self._measurement
+
+    def diagnosis(self, again: bool = False) -> DiagnosisInfo:
+        diagnosis = self._extension.diagnosis(again)
+        return DiagnosisInfo(
+            ok=diagnosis.ok,
+            problems=[ProblemInfo(**asdict(problem)) for problem in diagnosis.problems],
+            facts=[list(fact) for fact in diagnosis.facts()],
+            bug_report=diagnosis.bug_report(),
+            command=install_command(),
+            may_install=self.host.allows_installing(),
+        )
+
+    def repair(self) -> TaskInfo:
+        if not self.host.allows_installing():
+            raise Refused(Refusal.NO_INSTALLING)
+
+        def work(task: Task) -> None:
+            for problem in self._extension.repair(task.lines.append).problems:
+                if problem.code == "install_failed":
+                    raise UnavailableError(f"{problem.summary}\n{problem.fix}")
+
+        return self.tasks.start("repair", work)
+
+    def _activity(self, checkpoint: catalogue.Listed | None) -> Status:
+        if not self.host.option(settings.ENABLED):
+            return Status(state="off", reason=OFF)
+        if reason := self._extension.obstacle():
+            return Status(state="unavailable", reason=reason.why.value, detail=reason.detail)
+        if checkpoint is None:
+            return Status(state="pytorch", reason=str(Refused(Refusal.NO_SELECTION)))
+        return self._started()[1].status(checkpoint)
+
+    def _started(self) -> tuple[Library, Observer]:
+        controller = self._extension.controller()
+        with self._lock:
+            if self._parts is None:
+                from .library import Library
+                from .status import Observer
+
+                library = Library(self.host, controller)
+                self._parts = library, Observer(library)
+            return self._parts

@@ -1,0 +1,70 @@
+"""What runs the selected checkpoint's UNet, and why. Cheap enough to poll. Imports onnx."""
+
+from __future__ import annotations
+
+from ..engines.cache import Entry
+from ..engines.profile import LIMITS, Profile
+from ..errors import ModelError
+from ..swap.reasons import Reason, Why
+from ..swap.router import misses
+from . import units
+from .catalogue import Listed
+from .controller import Pass
+from .library import Library
+from .preparer import Need
+from .schemas import Status
+
+
+class Observer:
+    """Goes by the latest job where that still says something, and otherwise by the cache."""
+
+    def __init__(self, library: Library) -> None:
+        self._library = library
+        self._passes: list[Pass] = []
+        self._checkpoint: Listed | None = None  # that was selected when those passes were first seen
+
+    def status(self, checkpoint: Listed) -> Status:
+        passes, entries = self._passes_of(checkpoint), self._library.entries()
+        outcomes = [outcome for ran in passes for outcome in list(ran.outcomes)]
+        engines = list(dict.fromkeys(o for o in outcomes if isinstance(o, Entry) and o in entries))
+        reasons = [o for o in outcomes if isinstance(o, Reason) and o.why not in (Why.NO_ENGINE, Why.NOT_COVERED)]
+        if missed := self.missed(checkpoint):
+            reasons = [o for o in outcomes if isinstance(o, Reason) and o.why is Why.NOT_COVERED][-1:]
+        if not (engines or reasons):
+            return self._foreseen(checkpoint, entries)
+        status = Status(state="pytorch", engines=[engine.id for engine in engines])
+        if engines:
+            status.state, status.runner = "mixed" if reasons else "engine", engines[-1].toolchain.label
+        elif reasons[0].why is Why.UNSUPPORTED:
+            status.state = "unsupported"
+        if reasons:
+            status.reason, status.detail = reasons[0].why.value, reasons[0].detail
+        if missed and all(size <= limit for size, limit in zip(missed.shape, LIMITS, strict=True)):
+            status.missed = units.to_ranges(Profile.fixed(missed.shape))
+        return status
+
+    def missed(self, checkpoint: Listed) -> Need | None:
+        """The last call of the latest job that no engine covered, unless one does by now."""
+        entries = self._library.entries()
+        needs = [ran.uncovered for ran in self._passes_of(checkpoint) if ran.uncovered]
+        return next((need for need in reversed(needs) if not any(_covers(entry, need) for entry in entries)), None)
+
+    def _passes_of(self, checkpoint: Listed) -> list[Pass]:
+        if self._passes is not (passes := self._library.controller.passes):
+            self._passes, self._checkpoint = passes, checkpoint
+        return passes if self._checkpoint == checkpoint else []
+
+    def _foreseen(self, checkpoint: Listed, entries: list[Entry]) -> Status:
+        try:
+            known = self._library.known(checkpoint)
+        except ModelError:
+            return Status(state="unsupported", reason=Why.UNSUPPORTED.value)
+        toolchain = self._library.toolchain()
+        if any(entry.toolchain == toolchain and known.is_served_by(entry) for entry in entries):
+            return Status(state="ready", runner=toolchain.label)
+        return Status(state="pytorch", reason=Why.NO_ENGINE.value)
+
+
+def _covers(entry: Entry, need: Need) -> bool:
+    fits = entry.architecture == need.architecture.id and entry.toolchain == need.toolchain
+    return fits and not entry.fingerprint and not misses(entry, need.shape)

@@ -1,0 +1,75 @@
+"""Profiles in users' units, and the presets."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ..engines.profile import LIMITS, PIXELS_PER_LATENT, Profile, Range, Shape, shown, typed_range
+from ..errors import ProfileError
+from .schemas import Ranges, Span
+
+_TYPED, _ENCODED = 75, 77  # tokens in a chunk of prompt
+_ROWS = 2  # guidance makes two of each image
+# Widths and heights that get a preset, by the side that the family was trained at.
+_SIZES = {
+    512: ((512, 512), (512, 768), (768, 512), (768, 768), (1024, 1024)),
+    768: ((768, 768), (512, 512), (768, 1024), (1024, 768)),
+    1024: ((1024, 1024), (832, 1216), (1216, 832), (896, 1152), (1152, 896), (1536, 1536)),
+}
+_MOST = {
+    "width": shown("width", LIMITS.width),
+    "height": shown("height", LIMITS.height),
+    "images": LIMITS.batch // _ROWS,
+    "tokens": LIMITS.tokens // _ENCODED * _TYPED,
+}
+
+
+def to_ranges(profile: Profile) -> Ranges:
+    def span(sizes: Range, unit: int, per: int) -> Span:
+        low, best, high = (-(-size // per) * unit for size in sizes)
+        return Span(min=low, opt=best, max=high)
+
+    return Ranges(
+        width=span(profile.width, PIXELS_PER_LATENT, 1),
+        height=span(profile.height, PIXELS_PER_LATENT, 1),
+        images=span(profile.batch, 1, _ROWS),
+        tokens=span(profile.tokens, _TYPED, _ENCODED),
+    )
+
+
+def to_profile(ranges: Ranges) -> Profile:
+    """Unless it is one fixed shape, it also takes the calls with one row for each image, as at CFG scale 1."""
+    sizes = {axis: (span.min, span.opt, span.max) for axis, span in vars(ranges).items()}
+    for axis, (low, best, high) in sizes.items():
+        if not 1 <= low <= best <= high <= _MOST[axis]:
+            raise ProfileError(
+                f"The range of {axis} is {low}, {best}, {high}. "
+                f"Give the minimum, optimum and maximum in rising order, from 1 to {_MOST[axis]}."
+            )
+    profile = Profile(
+        Range(*(images * _ROWS for images in sizes["images"])),
+        typed_range("height", sizes["height"]),
+        typed_range("width", sizes["width"]),
+        Range(*(-(-tokens // _TYPED) * _ENCODED for tokens in sizes["tokens"])),
+    )
+    return profile if profile.is_fixed else replace(profile, batch=profile.batch._replace(min=ranges.images.min))
+
+
+def presets(family: str) -> list[Profile]:
+    default = Profile.default(family)
+    fixed = (
+        Profile.fixed(Shape(_ROWS, height // PIXELS_PER_LATENT, width // PIXELS_PER_LATENT, _ENCODED))
+        for width, height in _SIZES[shown("width", default.width.opt)]
+    )
+    return [default, *fixed]
+
+
+def covering(shape: Shape, family: str) -> Profile:
+    """Takes `shape` with any usual prompt. An outsize picture gets only its own size, which keeps the build small."""
+    default = Profile.default(family)
+    low, best, high = default.tokens
+    profile = replace(default, tokens=Range(min(low, shape.tokens), best, max(high, shape.tokens)))
+    if {"height", "width"}.isdisjoint(default.misses(shape)):
+        return profile
+    rows = min(shape.batch, default.batch.max)
+    return Profile(Range(1, rows, rows), Range(*[shape.height] * 3), Range(*[shape.width] * 3), profile.tokens)
