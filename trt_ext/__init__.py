@@ -8,17 +8,14 @@ from typing import TYPE_CHECKING, Any
 from .errors import TrtExtError
 
 if TYPE_CHECKING:
-    from .engines.profile import Profile
     from .hosts.diffusers import Acceleration, accelerate
 
 __version__ = "0.1.0"
-__all__ = ["Acceleration", "Profile", "TrtExtError", "accelerate"]
-
-# Imported on first use: the installer imports this package before torch may be touched.
-_HOMES = {"Acceleration": ".hosts.diffusers", "accelerate": ".hosts.diffusers", "Profile": ".engines.profile"}
+__all__ = ["Acceleration", "TrtExtError", "accelerate"]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    """Imported on first use: the installer imports this package, and must not wait for torch."""
+    if name not in ("Acceleration", "accelerate"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name], __name__), name)
+    return getattr(importlib.import_module(".hosts.diffusers", __name__), name)

@@ -1,0 +1,91 @@
+"""Seconds per picture and peak VRAM of a running WebUI, with the extension off and on.
+
+usage: python -m benchmarks.webui CHECKPOINT --size 1024 [--hires 1.5] [--leave-gib 7] [--url URL]
+Start the WebUI with --api, on this machine's first GPU and with nothing else on it. Prints one line of JSON.
+"""
+
+from __future__ import annotations
+
+import argparse
+import base64
+import io
+import json
+import statistics
+import subprocess
+import time
+import urllib.request
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+_USED_MIB = ["nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+
+
+def ask(url: str, body: dict[str, Any] | None = None) -> Any:
+    data = None if body is None else json.dumps(body).encode()
+    with urllib.request.urlopen(urllib.request.Request(url, data, {"Content-Type": "application/json"})) as answer:
+        return json.load(answer)
+
+
+def take_all_but(gib: float) -> tuple[object, int]:
+    """Makes the card look like a smaller one. Returns what holds the memory, and how many MiB that is."""
+    import torch
+
+    before = int(subprocess.check_output(_USED_MIB))
+    free = torch.cuda.mem_get_info()[0]
+    ballast = torch.empty(free + before * 2**20 - int(gib * 2**30), dtype=torch.uint8, device="cuda")
+    return ballast, int(subprocess.check_output(_USED_MIB)) - before
+
+
+def measure(url: str, job: dict[str, Any], on: bool, pictures: int, taken: int) -> tuple[dict[str, Any], np.ndarray]:
+    ask(f"{url}/sdapi/v1/options", {"trt_ext_enabled": on})
+    for _ in range(3 if on else 1):  # the second use of a shape asks for its engine, and the third checks that
+        ask(f"{url}/sdapi/v1/txt2img", job)
+        while any(build["state"] in ("queued", "running") for build in ask(f"{url}/tensorrt/v1/builds")["builds"]):
+            time.sleep(0.5)
+    seconds = []
+    with subprocess.Popen([*_USED_MIB, "--loop-ms=20"], stdout=subprocess.PIPE) as watcher:
+        try:
+            for _ in range(pictures):
+                started = time.perf_counter()
+                answer = ask(f"{url}/sdapi/v1/txt2img", job)
+                seconds.append(round(time.perf_counter() - started, 3))
+        finally:
+            watcher.terminate()
+        peak = max(map(int, watcher.communicate()[0].split())) - taken
+    ran = [part for part in json.loads(answer["info"])["infotexts"][0].split(", ") if "UNet runner" in part]
+    pixels = np.asarray(Image.open(io.BytesIO(base64.b64decode(answer["images"][0]))), dtype=float)
+    return {"seconds": statistics.median(seconds), "all": seconds, "peak_mib": peak, "ran": ran}, pixels
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checkpoint")
+    parser.add_argument("--url", default="http://127.0.0.1:7860")
+    parser.add_argument("--size", type=int, required=True)
+    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--hires", type=float)
+    parser.add_argument("--pictures", type=int, default=5)
+    parser.add_argument("--leave-gib", type=float, help="take all of the card's memory but this")
+    args = parser.parse_args()
+    job = {
+        **{"prompt": "a cat", "seed": 1, "sampler_name": "Euler", "steps": args.steps},
+        **{"width": args.size, "height": args.size, "override_settings_restore_afterwards": False},
+        "override_settings": {"sd_model_checkpoint": args.checkpoint},
+    }
+    if args.hires:
+        job |= {"enable_hr": True, "hr_scale": args.hires, "hr_upscaler": "None", "denoising_strength": 0.5}
+        job |= {"hr_second_pass_steps": args.steps // 2, "hr_cfg": 7, "hr_additional_modules": []}
+    _ballast, taken = None, 0
+    if args.leave_gib:
+        ask(f"{args.url}/sdapi/v1/unload-checkpoint", {})
+        _ballast, taken = take_all_but(args.leave_gib)
+    off, plain = measure(args.url, job, False, args.pictures, taken)
+    on, swapped = measure(args.url, job, True, args.pictures, taken)
+    case = {name: value for name, value in vars(args).items() if name != "url"}
+    print(json.dumps({**case, "off": off, "on": on, "mean_pixel_difference": round(np.abs(plain - swapped).mean(), 2)}))
+
+
+if __name__ == "__main__":
+    main()
