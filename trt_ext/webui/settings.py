@@ -31,7 +31,7 @@ SETTINGS = (
         "if jobs wait, a seed always gives the same pixels",
         (BACKGROUND, WAIT, MANUAL),
     ),
-    Setting(BUDGET, 20, "Disk budget for engines, in GB", "0 means no limit"),
+    Setting(BUDGET, 20.0, "Disk budget for engines, in GB", "0 means no limit"),
     Setting(CACHE, "", "Folder for engines", "empty means models/TensorRT; needs a restart"),
     Setting(PRODUCT_SETTING, PRODUCT_CHOICES[0], "Kind of TensorRT", "needs a restart", PRODUCT_CHOICES),
     Setting(FOLDER_SETTING, "", "Folder of a TensorRT unpacked by hand", "usually empty; needs a restart"),
