@@ -1,7 +1,7 @@
 // What the badge and the tab share: the routes, the poll and the drawing. The hosts load this file first, by name.
 // A view is a function from `state` to elements. Text only ever becomes text nodes, never HTML.
 
-const trtExt = {views: {}, state: {status: null, offline: "", errors: {}, pending: new Set()}};
+const trtExt = {views: {}, state: {status: null, offline: "", errors: {}, unread: {}, pending: new Set()}};
 
 (() => {
     const {state, views} = trtExt;
@@ -82,7 +82,7 @@ const trtExt = {views: {}, state: {status: null, offline: "", errors: {}, pendin
         if (!isOpen()) return;
         patch(page(), SECTIONS.map(name => {
             const content = state.status || name === "status" ? views[name]() : null;
-            const error = state.errors[name] && message(state.errors[name]);
+            const fault = state.errors[name] || state.unread[name], error = fault && message(fault);
             return el("section", {id: `trt_ext_${name}`, hidden: !content && !error}, content, error);
         }));
     }
@@ -92,21 +92,22 @@ const trtExt = {views: {}, state: {status: null, offline: "", errors: {}, pendin
     function keep(name, section, version, path) {
         if (versions[name] === version) return;
         versions[name] = version;
+        state.unread[section] = "";
         api("GET", path).then(answer => {
             if (versions[name] === version) state[name] = answer;
         }, error => {
             if (versions[name] !== version) return;
             state[name] = null;
             if (error instanceof TypeError) delete versions[name]; // no answer at all: the next poll asks again
-            else state.errors[section] = error.message;
+            else state.unread[section] = error.message;
         }).then(draw);
     }
 
     const task = kind => state.status.tasks.find(found => found.kind === kind);
     const isRunning = job => job?.state === "running" || job?.state === "queued";
     const shownCheckpoint = () => state.chosen ?? state.status.checkpoint?.id;
-    const mayBuild = () => state.diagnosis && (state.status.state !== "unavailable" || onlyLacksGpu());
-    const onlyLacksGpu = () => state.diagnosis.problems.every(problem => problem.code === "no_gpu");
+    const isWorking = () => !["unavailable", "off"].includes(state.status.state);
+    const mayBuild = () => isWorking() || state.diagnosis?.problems.every(problem => problem.code === "no_gpu");
 
     function keepDetails() {
         const {revision, checkpoint} = state.status, repair = task("repair"), measure = task("measure");
@@ -188,11 +189,14 @@ const trtExt = {views: {}, state: {status: null, offline: "", errors: {}, pendin
     const bytes = size => (size >= 1e9 ? `${(size / 1e9).toFixed(1)} GB` : `${(size / 1e6).toFixed(1)} MB`);
 
     Object.assign(trtExt, {
-        api, bar, button, bytes, covers, draw, el, field, isRunning, mayBuild, message, patch, pixels, refresh,
-        shownCheckpoint, t, table, task, taskProgress,
+        api, bar, button, bytes, covers, draw, el, field, isRunning, isWorking, mayBuild, message, patch, pixels,
+        refresh, shownCheckpoint, t, table, task, taskProgress,
     });
     document.addEventListener("DOMContentLoaded", () => {
-        onUiTabChange(refresh);
+        onUiTabChange(() => {
+            delete versions.checkpoint; // its file may have been replaced meanwhile
+            refresh();
+        });
         refresh();
     });
 })();

@@ -1,7 +1,7 @@
 // Faults with their fixes, near the top; the installation's facts and buttons, below.
 
 (() => {
-    const {api, button, draw, el, isRunning, message, state, t, task, views} = trtExt;
+    const {api, button, draw, el, isRunning, isWorking, message, state, t, task, views} = trtExt;
     const COPIED_MS = 3000;
 
     // Not navigator.clipboard, which a page served by --listen over plain HTTP does not have.
@@ -20,7 +20,8 @@
     function controls(section) {
         const {may_install: allowed, problems} = state.diagnosis, repair = task("repair");
         const again = async() => (state.diagnosis = await api("POST", "diagnosis"));
-        const options = {primary: problems.some(problem => problem.command), disabled: isRunning(repair)};
+        const mendable = problems.some(problem => problem.command);
+        const options = {primary: mendable, disabled: isRunning(repair)};
         return [
             el("div.row", {},
                 allowed && button(section, "repair", t("Install/Repair"), () => api("POST", "tasks/repair"), options),
@@ -28,20 +29,23 @@
                 button(section, "copy", state.copied ? t("Copied") : t("Copy bug report"), copyReport),
                 isRunning(repair) && el("span.note", {}, t("Installing; this can take a few minutes.")),
                 repair?.state === "done" && el("span.note", {}, t("Install/Repair has finished."))),
-            !allowed && el("p.note", {}, t("This WebUI does not allow installing from the page. Close it and run the command shown.")),
+            !allowed && mendable && el("p.note", {}, t("This WebUI does not allow installing from the page. Close it and run the command shown.")),
             repair?.lines.length > 0 && el("pre", {id: "trt_ext_repair_log"}, repair.lines.join("\n")),
             repair?.state === "failed" && message(repair.error),
         ];
     }
 
-    views.problems = () => state.diagnosis?.problems.length ? [
-        state.diagnosis.problems.map(({code, summary, detail, fix, command}) => el("div.problem", {"data-code": code},
+    function faults() {
+        return state.diagnosis.problems.map(({code, summary, detail, fix, command}) => el("div.problem", {"data-code": code},
             el("strong", {}, t(summary)),
             el("p", {}, t(fix)),
             detail && el("pre.note", {}, detail),
-            command && el("pre.command", {}, command))),
-        controls("problems"),
-    ] : null;
+            command && el("pre.command", {}, command)));
+    }
+
+    const isUrgent = () => state.diagnosis?.ok === false && !isWorking(); // the reference runner works in spite of most
+
+    views.problems = () => (isUrgent() ? [faults(), controls("problems")] : null);
 
     views.diagnosis = () => {
         if (!state.diagnosis) return null;
@@ -51,6 +55,6 @@
             el("summary", {}, t("Diagnosis"), ok && `: ${t("No problems found.")}`),
             el("table", {}, el("tbody", {}, rows)),
             command && [el("p.note", {}, t("The command that installs TensorRT for this Python:")), el("pre.command", {}, command)],
-            ok && controls("diagnosis"));
+            !isUrgent() && [faults(), controls("diagnosis")]);
     };
 })();

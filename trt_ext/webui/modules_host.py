@@ -93,7 +93,10 @@ class ModulesHost:
 def _generate(job: Mapping[str, Any], attributes: Mapping[str, Any]) -> tuple[Image, dict[str, Any]] | None:
     shared.state.begin(job="TensorRT")
     try:
-        p = processing.StableDiffusionProcessingTxt2Img(**job, do_not_save_samples=True, do_not_save_grid=True)
+        # Reading sd_model waits for the load that A1111 begins at its start; a job beside that load breaks both.
+        p = processing.StableDiffusionProcessingTxt2Img(
+            sd_model=shared.sd_model, do_not_save_samples=True, do_not_save_grid=True, **job
+        )
         with closing(p):
             vars(p).update(attributes)
             pictures = processing.process_images(p).images

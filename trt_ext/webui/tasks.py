@@ -12,6 +12,7 @@ from ..errors import TrtExtError
 from .refusals import Refusal, Refused
 from .schemas import State, TaskInfo, TaskKind
 
+SEE_CONSOLE = "The WebUI's console has the details."
 _SHOWN_LINES = 40
 _log = logging.getLogger("trt_ext")
 
@@ -89,6 +90,7 @@ def _run(task: Task, work: Callable[[Task], object]) -> None:
         task.error, task.state = str(error), "failed"
     except Exception as error:  # the host's own, such as running out of memory
         _log.exception("The %s failed.", task.kind)
-        task.error, task.state = f"{type(error).__name__}: {error}\nThe WebUI's console has the details.", "failed"
+        first_line = str(error).partition("\n")[0]
+        task.error, task.state = f"{type(error).__name__}: {first_line}\n{SEE_CONSOLE}", "failed"
     else:
         task.done, task.state = 1, "done"

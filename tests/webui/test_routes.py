@@ -1,0 +1,260 @@
+"""The routes, over the real cache, queue and swap."""
+
+import json
+import os
+import shutil
+import time
+
+import onnx
+import pytest
+from fastapi import FastAPI
+from fastapi.testclient import TestClient
+from stand_in import FIRST, FLUX, SECOND, StandIn, write_checkpoints
+
+from trt_ext.engines.cache import Weights
+from trt_ext.runtime.diagnosis import diagnose
+from trt_ext.swap.reasons import Why
+from trt_ext.webui import access, routes, settings
+from trt_ext.webui.refusals import Refusal
+from trt_ext.webui.service import Service
+
+REFERENCE = "ONNX Runtime (reference)"
+JOB = {"width": 64, "height": 64, "steps": 1}
+
+
+def fixed(width=64, height=64, images=1, tokens=75):
+    sizes = {"width": width, "height": height, "images": images, "tokens": tokens}
+    return {axis: {"min": size, "opt": size, "max": size} for axis, size in sizes.items()}
+
+
+class Site:
+    def __init__(self, host):
+        self.host, app = host, FastAPI()
+        routes.mount(app, Service(host.extension))
+        self.client = TestClient(app, base_url="http://testserver/tensorrt/v1")
+
+    def get(self, path):
+        return self.client.get(path).raise_for_status().json()
+
+    def post(self, path, **body):
+        return self.client.post(path, json=body)
+
+    def id_of(self, name):
+        return next(found["id"] for found in self.get("checkpoints") if found["name"] == name)
+
+    def serving(self, name):
+        return self.get(f"checkpoints/{self.id_of(name)}")["engines"]
+
+    def ended(self, response):
+        """The build or task that a request started, once it has ended."""
+        started = response.raise_for_status().json()
+        while True:
+            status = self.get("status")
+            listed = status["tasks"] if "kind" in started else status["queue"]["builds"]
+            now = next(job for job in listed if job["id"] == started["id"])
+            if now["state"] not in ("queued", "running"):
+                return now
+            time.sleep(0.05)
+
+    def build(self, **body):
+        build = self.ended(self.post("builds", **{"ranges": fixed(), **body}))
+        assert build["state"] == "done", build["error"]
+        return build["engine"]
+
+
+def assert_refused(response, refusal):
+    assert (response.status_code, response.json()["detail"].partition("\n")[0]) == refusal.value
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    return write_checkpoints(tmp_path_factory.mktemp("host") / "models")
+
+
+@pytest.fixture(scope="module")
+def diagnosis():
+    return diagnose()
+
+
+@pytest.fixture
+def make_site(models, tmp_path, diagnosis):
+    def make(**options):
+        host = StandIn(models, tmp_path / "engines", **options)
+        host.extension._diagnosis = diagnosis  # the real one, made once
+        return Site(host)
+
+    return make
+
+
+@pytest.fixture
+def site(make_site, reference):
+    return make_site()
+
+
+def test_status_follows_the_cache_the_jobs_and_the_switch(site):
+    def state():
+        status = site.get("status")
+        return status["state"], status["runner"], status["reason"]
+
+    assert state() == ("pytorch", "PyTorch", Why.NO_ENGINE.value)
+    site.host.generate(JOB, {})
+    engine = site.build()
+    assert state() == ("ready", REFERENCE, "")
+    site.host.generate(JOB, {})
+    assert state() == ("engine", REFERENCE, "")
+    assert site.get("status")["calls"] == {"pytorch": 1, engine: 1}
+    (listed,) = site.get("engines")["engines"]
+    assert (listed["ranges"], listed["kind"], listed["speeds"][0]["passed"]) == (fixed(), "shared", True)
+    site.host.selected = FLUX
+    assert state() == ("unsupported", "PyTorch", Why.UNSUPPORTED.value)
+    site.host.selected = FIRST
+    assert site.client.delete(f"engines/{engine}").json() == {"removed": [engine]}
+    assert state() == ("pytorch", "PyTorch", Why.NO_ENGINE.value)
+    site.host.options[settings.ENABLED] = False
+    assert state()[0] == "off"
+
+
+def test_a_missed_size_gets_an_engine(site):
+    assert_refused(site.post("builds/missed"), Refusal.NOTHING_MISSED)
+    site.build()
+    small = JOB | {"width": 48}  # below the default ranges too
+    site.host.generate(small, {})
+    assert site.get("status")["missed"] == fixed(width=48)
+    engine = site.ended(site.post("builds/missed"))["engine"]
+    assert site.get("status")["missed"] is None
+    assert site.host.generate(small, {})[1] == {"UNet runner": f"{REFERENCE} {engine}"}
+
+
+def test_a_baked_engine_follows_the_weights_and_not_the_name(site, models, tmp_path, monkeypatch):
+    files = site.host.files
+    files[FIRST] = path = shutil.copy(files[FIRST], tmp_path / "mine.safetensors")
+    baked, shared = site.build(baked=True), site.build()
+    assert (site.serving(FIRST), site.serving(SECOND)) == ([baked, shared], [shared])
+    assert_refused(site.post(f"engines/{baked}/rebuild", checkpoint=site.id_of(SECOND)), Refusal.OTHER_CHECKPOINT)
+
+    files["moved"] = shutil.copy(path, tmp_path / "moved.safetensors")
+    before = path.stat()
+    shutil.copy(models / "b.safetensors", path)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns + 1000))
+    readings, of = [], Weights.of
+    monkeypatch.setattr(Weights, "of", lambda checkpoint: readings.append(checkpoint.path.name) or of(checkpoint))
+    site.get("status")
+    assert not readings
+    for _ in range(2):
+        assert (site.serving("moved"), site.serving(FIRST)) == ([baked, shared], [shared])
+    assert readings == ["moved.safetensors", "mine.safetensors"]
+
+
+def test_a_bake_past_the_budget_is_refused_and_its_cost_was_shown(site):
+    cost = site.get(f"checkpoints/{site.id_of(FIRST)}")["baked_bytes"]
+    site.host.options[settings.BUDGET] = 1.5 * cost / 1e9
+    site.post("builds/pause", paused=True)
+    first = site.post("builds", baked=True)
+    assert_refused(site.post("builds", baked=True, checkpoint=site.id_of(SECOND)), Refusal.OVER_BUDGET)
+    site.post("builds/pause", paused=False)
+    engine = site.ended(first)["engine"]
+    assert site.get("engines")["bytes"] == pytest.approx(cost, rel=0.05)
+    assert_refused(site.post("builds", baked=True, checkpoint=site.id_of(SECOND)), Refusal.OVER_BUDGET)
+    assert site.ended(site.post(f"engines/{engine}/rebuild"))["engine"] == engine
+
+
+def test_real_tensorrt_engines_go_stale_and_are_rebuilt_or_removed(make_site):
+    site = make_site()
+    engine = site.build()
+    assert site.get("engines")["engines"][0]["runner"] == "TensorRT"
+    metadata = json.loads((site.host.cache / f"{engine}.json").read_bytes())
+    metadata["toolchain"]["library"] = "tensorrt-rtx 1.0.0"
+    for old in ("a" * 12, "b" * 12):
+        shutil.copy(site.host.cache / f"{engine}.engine", site.host.cache / f"{old}.engine")
+        (site.host.cache / f"{old}.json").write_text(json.dumps(metadata))
+    stale = {found["id"]: found["stale"] for found in site.get("engines")["engines"]}
+    assert stale[engine] is None
+    assert "built for tensorrt-rtx 1.0.0" in stale["a" * 12]
+    assert site.ended(site.post(f"engines/{'a' * 12}/rebuild"))["engine"] == engine
+    assert site.client.delete("engines/stale").json() == {"removed": ["b" * 12]}
+    assert site.serving(FIRST) == [engine]
+
+
+def test_export_writes_a_valid_model(site):
+    (path,) = site.ended(site.post("tasks/export", checkpoint=site.id_of(SECOND)))["lines"]
+    assert path.startswith(str(site.host.cache))
+    onnx.checker.check_model(path)
+    assert site.post("tasks/export", checkpoint=site.id_of(FLUX)).status_code == 422
+
+
+def test_measure_waits_for_the_queue_can_be_cancelled_and_works_while_switched_off(site):
+    assert_refused(site.client.get("measurement"), Refusal.NO_MEASUREMENT)
+    with site.host.lock:
+        waiting = site.post("tasks/measure", **JOB)
+        assert_refused(site.post("tasks/measure", **JOB), Refusal.BUSY)
+        site.post("tasks/measure/cancel").raise_for_status()
+        assert not site.host.stopped  # the running job is somebody else's
+    assert (site.ended(waiting)["state"], site.host.jobs) == ("cancelled", 0)
+    site.host.options[settings.ENABLED] = False
+    assert site.ended(site.post("tasks/measure", **JOB))["state"] == "done"
+    result = site.get("measurement")
+    assert (result["pytorch"]["runner"], result["engine"]["runner"]) == (
+        "PyTorch",
+        f"{REFERENCE} {site.serving(FIRST)[0]}",
+    )
+    assert result["speedup"] == result["pytorch"]["seconds"] / result["engine"]["seconds"]
+    assert result["difference"] < 0.1
+
+
+def test_measure_claims_no_speed_up_where_pytorch_ran_twice(site):
+    site.host.cache.write_text("a file in the folder's place")
+    assert site.ended(site.post("tasks/measure", **JOB))["state"] == "done"
+    result = site.get("measurement")
+    assert (result["speedup"], result["reason"]) == (None, Why.FAILED.value)
+
+
+@pytest.mark.parametrize(
+    ("ranges", "words"),
+    [
+        (fixed(width=100), "not a multiple of 8"),
+        (fixed(images=0), "from 1 to 64"),
+        (fixed(height=9000), "from 1 to 8192"),
+        (fixed() | {"tokens": {"min": 150, "opt": 75, "max": 150}}, "rising order"),
+    ],
+)
+def test_bad_ranges_are_refused(site, ranges, words):
+    response = site.post("builds", ranges=ranges)
+    assert response.status_code == 422
+    assert words in response.json()["detail"]
+
+
+def test_routes_take_ids_only(site, models):
+    assert_refused(site.post("builds", checkpoint=str(models / FIRST)), Refusal.NO_CHECKPOINT)
+    assert_refused(site.client.delete("engines/*"), Refusal.NO_ENGINE)
+    assert_refused(site.post("builds/999999/cancel"), Refusal.NO_BUILD)
+    site.host.files.clear()
+    assert_refused(site.post("builds"), Refusal.NO_SELECTION)
+    assert site.get("status")["checkpoint"] is None
+
+
+def test_every_route_needs_the_login_and_no_form_can_post(make_site):
+    site, login = make_site(logins=[("me", "secret")], installs=False), ("me", "secret")
+    paths = site.client.app.openapi()["paths"]
+    calls = [(method, path.removeprefix("/tensorrt/v1/")) for path in paths for method in paths[path]]
+    assert len(calls) > 15
+    for method, path in calls:
+        for wrong in (None, ("me", "wrong"), ("you", "secret")):
+            assert site.client.request(method, path, auth=wrong).status_code == 401, path
+        for kind in ("text/plain", "application/x-www-form-urlencoded", "") if method == "post" else ():
+            sent = site.client.post(path, content="{}", headers={"Content-Type": kind}, auth=login)
+            assert_refused(sent, Refusal.NOT_JSON)
+    assert site.client.get("status", auth=login).status_code == 200
+    assert site.client.get("status", headers={"X-TensorRT-Page": access.PAGE_KEY}).status_code == 200
+    outdated = site.client.get("status", headers={"X-TensorRT-Page": "from before a restart"})
+    assert (outdated.status_code, outdated.headers.get("WWW-Authenticate")) == (401, None)
+    assert_refused(site.client.post("tasks/repair", json={}, auth=login), Refusal.NO_INSTALLING)
+
+
+def test_repair_runs_in_the_background_and_renews_the_diagnosis(make_site, tmp_path, monkeypatch):
+    site = make_site()
+    monkeypatch.setenv("TRT_EXT_TENSORRT_DIR", str(tmp_path))  # a fault that installing does not mend
+    assert "bad_folder" not in [problem["code"] for problem in site.get("diagnosis")["problems"]]
+    assert site.ended(site.post("tasks/repair"))["state"] == "done"
+    assert "bad_folder" in [problem["code"] for problem in site.get("diagnosis")["problems"]]
+    assert site.get("status")["state"] == "unavailable"
+    assert site.post("builds").status_code == 503

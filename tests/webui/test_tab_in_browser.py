@@ -1,0 +1,243 @@
+"""The tab in headless Chromium, under each Gradio that the hosts pin."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+from filelock import FileLock
+from playwright.sync_api import expect, sync_playwright
+from stand_in import FLUX, SECOND, write_checkpoints
+
+from trt_ext.runtime.problems import MESSAGES
+from trt_ext.swap.reasons import Why
+from trt_ext.webui import settings
+
+HERE = Path(__file__).parent
+ROOT = HERE.parents[1]
+REFERENCE = "ONNX Runtime (reference)"
+CHINESE = json.loads((ROOT / "localizations/zh_CN.json").read_bytes())
+KEY = re.compile(r'data-key=\\?"[\w-]{32}')
+PATIENCE_MS = 120_000
+expect.set_options(timeout=PATIENCE_MS)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    names = (os.environ.get("CHROMIUM", ""), "chromium", "chromium-browser", "google-chrome")
+    if not (program := next(filter(None, map(shutil.which, names)), None)):
+        pytest.skip("needs Chromium on PATH, or named by the variable CHROMIUM")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=["--disable-gpu", "--disable-quic"])
+
+
+@pytest.fixture(scope="module", params=["3.41", "4.40"])
+def gradio(request, browser):
+    """A folder with that Gradio and the web stack that the hosts run it on, installed once."""
+    if request.param == "3.41" and sys.version_info >= (3, 13):
+        pytest.skip("Gradio 3.41 needs numpy 1, which has no wheels for this Python")
+    requirements, folder = HERE / f"gradio-{request.param}.txt", request.config.cache.mkdir(f"gradio-{request.param}")
+    stamp = folder / "installed"
+    if not stamp.exists() or stamp.read_bytes() != requirements.read_bytes():
+        shutil.rmtree(folder)
+        options = ["--quiet", "--no-compile", "--target", folder, "--requirement", requirements]
+        subprocess.run([sys.executable, "-m", "pip", "install", *options], check=True)
+        for older in folder.glob("numpy*"):  # onnx and torch keep the one that they were installed with
+            shutil.rmtree(older)
+        stamp.write_bytes(requirements.read_bytes())
+    return folder
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    return write_checkpoints(tmp_path_factory.mktemp("host") / "models")
+
+
+@contextmanager
+def serving(gradio, models, cache, *flags, path=(), **variables):
+    search = os.pathsep.join(map(str, [*path, ROOT, ROOT / "tests"]))
+    environment = {**os.environ, "PYTHONPATH": search, "GRADIO_ANALYTICS_ENABLED": "False", **variables}
+    command = [sys.executable, HERE / "stand_in_page.py", gradio, models, cache, *flags]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment) as server:
+        started = json.loads(next(line for line in server.stdout if line.startswith(b"{")))
+        assert gradio.name.endswith(started["gradio"].rpartition(".")[0])
+        yield f"http://127.0.0.1:{started['port']}"
+
+
+@pytest.fixture(scope="module")
+def site(gradio, models, tmp_path_factory):
+    """Behind --api-auth, of which the browser knows nothing."""
+    cache = tmp_path_factory.mktemp("cache")
+    with serving(gradio, models, cache, "--api-auth", TRT_EXT_RUNNER="onnxruntime") as address:
+        yield address, cache
+
+
+@pytest.fixture
+def page(browser):
+    context = browser.new_context(permissions=["clipboard-read", "clipboard-write"])
+    context.set_default_timeout(PATIENCE_MS)
+    context.route(re.compile(r"^https?://(?!127\.0\.0\.1)"), lambda route: route.abort())  # Gradio's fonts
+    page, faults = context.new_page(), []
+    page.on("pageerror", lambda error: "/assets/" in (error.stack or "") or faults.append(error.stack))  # not Gradio's
+    page.on("dialog", lambda dialog: dialog.accept() if dialog.type == "confirm" else faults.append(dialog.message))
+    yield page
+    context.close()
+    assert not faults
+
+
+@pytest.fixture
+def tab(page, site):
+    address, cache = site
+    for file in cache.glob("*.*"):
+        file.unlink()
+    order(page, address, host={"selected": "a.safetensors"}, options={settings.ENABLED: True})
+    page.goto(address)
+    open_tab(page)
+    return page
+
+
+def open_tab(page, name="TensorRT"):
+    page.locator(".tab-nav > button", has_text=name).first.click()
+
+
+def order(page, address, **what):
+    return page.request.post(f"{address}/stand-in", data=what, timeout=PATIENCE_MS).json()
+
+
+def builds(page, state):
+    return page.locator(f"#trt_ext_queue tr[data-state={state}]")
+
+
+def engines(page):
+    return page.locator("#trt_ext_engines > div tbody tr")
+
+
+def test_build_with_progress_across_a_reload_then_cancel_and_delete(tab, site):
+    expect(tab.locator("#trt_ext_status")).to_contain_text(Why.NO_ENGINE.value)
+    tab.click("#trt_ext_pause")
+    tab.click("#trt_ext_start")
+    expect(builds(tab, "queued")).to_contain_text("Paused")
+    tab.reload()
+    open_tab(tab)
+    builds(tab, "queued").get_by_text("Cancel").click()
+    expect(builds(tab, "cancelled")).to_have_count(1)
+
+    tab.select_option("#trt_ext_preset", index=2)
+    tab.click("#trt_ext_start")
+    tab.click("#trt_ext_pause")
+    expect(engines(tab)).to_contain_text("512 \u00d7 768")
+    expect(tab.locator("#trt_ext_status .trt-ext-pill")).to_have_text(REFERENCE)
+    (engine,) = site[1].glob("*.engine")
+    engines(tab).get_by_text("Delete").click()
+    expect(engines(tab)).to_have_count(0)
+    assert not list(site[1].glob("*.engine"))
+
+    with FileLock(engine.with_suffix(".lock")):  # holds the build, so that no race decides what the page shows
+        tab.click("#trt_ext_start")
+        expect(builds(tab, "running").get_by_role("progressbar")).to_be_visible()
+        tab.reload()
+        open_tab(tab)
+        builds(tab, "running").get_by_text("Cancel").click()
+        expect(builds(tab, "cancelled")).to_have_count(2)
+    assert not list(site[1].glob("*.engine"))
+
+
+def test_a_missed_size_is_one_click_from_the_badge(tab, site):
+    address, job = site[0], {"width": 64, "height": 72, "steps": 1}
+    tab.select_option("#trt_ext_preset", index=1)
+    tab.click("#trt_ext_start")
+    expect(engines(tab)).to_have_count(1)
+    assert order(tab, address, job=job) == {"UNet runner": "PyTorch (not covered)"}
+    expect(tab.locator("#trt_ext_status")).to_contain_text("the width is 64, and the nearest engine takes 512")
+    open_tab(tab, "txt2img")
+    badge = tab.locator("#trt_ext_txt2img_badge")
+    expect(badge).to_contain_text(Why.NOT_COVERED.value)
+    badge.get_by_text("Build for this size").click()
+    expect(badge.locator("[data-tone=green]")).to_have_text(REFERENCE)
+    assert order(tab, address, job=job)["UNet runner"].startswith(REFERENCE)
+    badge.locator(".trt-ext-pill").click()
+    expect(tab.locator("#trt_ext_status")).to_contain_text("The latest job ran on an engine.")
+
+    order(tab, address, host={"selected": FLUX})
+    expect(tab.locator("#trt_ext_status [data-tone=grey]")).to_have_text("PyTorch")
+    expect(tab.locator("#trt_ext_build")).to_contain_text("This is a Flux model")
+    expect(tab.get_by_role("alert")).to_have_count(0)
+    order(tab, address, options={settings.ENABLED: False})
+    expect(badge).to_have_attribute("hidden", "")
+
+
+def test_bad_ranges_are_explained_and_names_stay_text(tab):
+    tab.select_option("#trt_ext_checkpoint", label=SECOND)
+    tab.click("#trt_ext_ranges summary")
+    tab.fill("#trt_ext_width_opt", "513")
+    tab.click("#trt_ext_start")
+    expect(tab.get_by_role("alert")).to_have_text("The width 513 is not a multiple of 8. Try 512.")
+    tab.fill("#trt_ext_width_opt", "512")
+    tab.click("#trt_ext_more summary")
+    expect(tab.locator("#trt_ext_cost")).to_have_text(re.compile(r"Disk ≈ \d+\.\d MB · Extra VRAM ≈ \d+\.\d MB"))
+    tab.click("#trt_ext_bake")
+    expect(engines(tab)).to_contain_text(f"Baked: {SECOND}")
+    expect(tab.locator("#trt_ext_page img")).to_have_count(0)
+    tab.select_option("#trt_ext_checkpoint", index=0)
+    expect(tab.locator("#trt_ext_start")).to_be_visible()
+    expect(tab.locator("#trt_ext_others")).to_contain_text("Other engines (1)")
+    expect(engines(tab)).to_have_count(0)
+
+
+def test_measure_shows_both_pictures_and_names_what_ran(tab):
+    for name, value in (("width", "64"), ("height", "64"), ("steps", "2")):
+        tab.fill(f"#trt_ext_measure_{name}", value)
+    tab.click("#trt_ext_start_measure")
+    expect(tab.locator("#trt_ext_measurement figcaption")).to_contain_text(["PyTorch", REFERENCE])
+    tab.wait_for_function("[...document.querySelectorAll('#trt_ext_page img')].map(i => i.naturalWidth) == '64,64'")
+    expect(engines(tab)).to_contain_text(re.compile(r"\d\.\d\d\u00d7 @ 64"))
+
+
+def test_a_page_from_before_a_restart_is_not_locked_out(page, site):
+    def with_an_old_key(route):
+        answer = route.fetch()
+        body, count = KEY.subn(lambda found: found[0][:-3] + "old", answer.text())
+        assert count
+        route.fulfill(response=answer, body=body)
+
+    statuses = []
+    page.on("response", lambda response: response.url.endswith("/v1/status") and statuses.append(response.status))
+    page.route(f"{site[0]}/", with_an_old_key)
+    page.goto(site[0])
+    open_tab(page)
+    expect(page.locator("#trt_ext_status")).to_contain_text(".safetensors")
+    assert statuses[:2] == [401, 200]
+
+
+def test_a_broken_install_in_chinese_behind_a_login(page, gradio, models, tmp_path):
+    (tmp_path / "onnx.py").write_text("raise ImportError('DLL load failed while importing onnx_cpp2py_export')")
+    broken = {"path": [tmp_path], "TRT_EXT_TENSORRT_DIR": str(tmp_path)}
+    with serving(gradio, models, tmp_path / "cache", "--gradio-auth", **broken) as address:
+        assert page.request.get(f"{address}/tensorrt/v1/status").status == 401
+        for path in ("", "config", "info"):
+            assert not KEY.search(page.request.get(f"{address}/{path}").text())
+        page.request.post(f"{address}/login", form={"username": "me", "password": "secret"})
+        page.add_init_script(f"window.localization = {json.dumps(CHINESE)}")
+        page.goto(address)
+        expect(page.locator("#trt_ext_txt2img_badge [data-tone=red]")).to_have_text("PyTorch")
+        assert KEY.search(page.request.get(f"{address}/config").text())
+        open_tab(page)
+        for code in ("bad_folder", "broken_onnx"):
+            for sentence in MESSAGES[code]:
+                expect(page.locator(f"[data-code={code}]")).to_contain_text(CHINESE[sentence])
+        expect(page.locator("[data-code=broken_onnx]")).to_contain_text("DLL load failed")
+        expect(page.locator("[data-code=broken_onnx] .trt-ext-command")).to_contain_text(sys.executable)
+        expect(page.locator("#trt_ext_start")).to_have_count(0)
+        page.click("#trt_ext_copy")
+        assert "[broken_onnx]" in page.evaluate("navigator.clipboard.readText()")
+        expect(page.locator("#trt_ext_repair")).to_have_text(CHINESE["Install/Repair"])
+        order(page, address, host={"installs": False})
+        page.click("#trt_ext_again")
+        expect(page.locator("#trt_ext_repair")).to_have_count(0)
+        job = {"width": 64, "height": 64, "steps": 1}
+        assert order(page, address, job=job) == {"UNet runner": "PyTorch (unavailable)"}
