@@ -119,9 +119,15 @@ const trtExt = {views: {}, state: {status: null, offline: "", errors: {}, unread
         if (checkpoint) keep("checkpoint", "engines", `${revision} ${shownCheckpoint()}`, `checkpoints/${shownCheckpoint()}`);
     }
 
+    const opening = new IntersectionObserver(() => {
+        delete versions.checkpoint; // its file may have been replaced meanwhile
+        refresh();
+    });
+
     async function poll() {
         clearTimeout(timer);
         if (!document.hidden && page()) {
+            opening.observe(page());
             try {
                 state.status = await api("GET", "status");
                 state.offline = "";
@@ -192,11 +198,5 @@ const trtExt = {views: {}, state: {status: null, offline: "", errors: {}, unread
         api, bar, button, bytes, covers, draw, el, field, isRunning, isWorking, mayBuild, message, patch, pixels,
         refresh, shownCheckpoint, t, table, task, taskProgress,
     });
-    document.addEventListener("DOMContentLoaded", () => {
-        onUiTabChange(() => {
-            delete versions.checkpoint; // its file may have been replaced meanwhile
-            refresh();
-        });
-        refresh();
-    });
+    document.addEventListener("DOMContentLoaded", refresh);
 })();

@@ -11,12 +11,6 @@ import torch
 from stand_in import StandIn
 
 ROOT = Path(__file__).parents[2]
-# All that our scripts take from the hosts' script.js.
-HOST_SCRIPT = """
-function onUiTabChange(callback) {
-    document.addEventListener("click", event => event.target.closest(".tab-nav") && setTimeout(callback));
-}
-"""
 
 
 def main():
@@ -72,7 +66,7 @@ def _use_gradio(folder):
 
 def _inject(templates):
     original = templates.TemplateResponse
-    scripts = [HOST_SCRIPT, *(file.read_text("utf-8") for file in sorted((ROOT / "javascript").glob("*.js")))]
+    scripts = [file.read_text("utf-8") for file in sorted((ROOT / "javascript").glob("*.js"))]
     head = "".join(f"<script>{script}</script>" for script in scripts)
     style = f"<style>{(ROOT / 'style.css').read_text('utf-8')}</style>"
 

@@ -6,12 +6,12 @@ import re
 import shutil
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
 from filelock import FileLock
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import Error, expect, sync_playwright
 from stand_in import FLUX, SECOND, write_checkpoints
 
 from trt_ext.runtime.problems import MESSAGES
@@ -212,6 +212,18 @@ def test_a_page_from_before_a_restart_is_not_locked_out(page, site):
     open_tab(page)
     expect(page.locator("#trt_ext_status")).to_contain_text(".safetensors")
     assert statuses[:2] == [401, 200]
+
+
+def test_the_page_calls_the_routes_under_its_own_subpath(page, site):
+    def proxy(route):
+        with suppress(Error):  # a poll that the end of the test cuts short
+            route.fulfill(response=route.fetch(url=route.request.url.replace("/sub/", "/", 1)))
+
+    page.route(f"{site[0]}/sub/**", proxy)
+    page.route(f"{site[0]}/tensorrt/**", lambda route: route.abort())
+    page.goto(f"{site[0]}/sub/")
+    open_tab(page)
+    expect(page.locator("#trt_ext_status")).to_contain_text(".safetensors")
 
 
 def test_a_broken_install_in_chinese_behind_a_login(page, gradio, models, tmp_path):
