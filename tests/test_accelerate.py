@@ -15,6 +15,7 @@ from peft import LoraConfig
 
 import trt_ext
 from trt_ext.cli.pytorch import Inputs
+from trt_ext.engines import memory
 from trt_ext.engines.cache import EngineCache
 from trt_ext.engines.profile import Profile, Shape
 from trt_ext.errors import ModelError
@@ -276,6 +277,22 @@ def test_accelerating_twice_leaves_one_hook(reference):
 def test_something_else_is_refused():
     with pytest.raises(ModelError, match="Linear has no diffusers UNet"):
         trt_ext.accelerate(torch.nn.Linear(1, 1))
+
+
+@pytest.mark.gpu
+def test_on_a_full_card_no_temporary_memory_is_held_between_calls(tmp_path, monkeypatch):
+    unet, shape = tiny.unet(runner="tensorrt"), Shape(2, 64, 64, 77)
+    tiny.engine_for(unet, tmp_path, Profile.fixed(shape), "tensorrt")
+    inputs, held, results = Inputs.random(unet, shape), [], []
+    with tiny.swapped(unet, tmp_path, "tensorrt") as swap:
+        for free in (2**40, 2**30):
+            monkeypatch.setattr(memory, "free_bytes", lambda device, free=free: free)
+            swap.release_memory()
+            results += [inputs.through(unet).cpu() for _ in range(3)]
+            held.append(torch.cuda.memory_allocated())
+    assert swap.engine_calls == 6
+    assert all(torch.equal(result, results[0]) for result in results)
+    assert held[1] < held[0] - 2**20
 
 
 @pytest.mark.gpu

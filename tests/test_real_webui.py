@@ -103,6 +103,7 @@ def started(tmp_path_factory):
     (data / "extensions" / "probe" / "scripts").mkdir(parents=True)
     (data / "extensions" / "probe" / "scripts" / "probe.py").write_text(PROBE)
     (data / "extensions" / "trt").symlink_to(Path(__file__).parents[1], target_is_directory=True)
+    (data / "config.json").write_text(json.dumps({"res_step": 8, "VERSION_UID": "PY313"}))  # for Neo: any multiple of 8
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = shlex.split(os.environ.get("TRT_EXT_WEBUI_COMMAND", "python launch.py"))
@@ -152,16 +153,17 @@ def test_the_counter_shows_that_the_swap_ran(webui, plain):
     def engine_calls():
         return sum(count for ran, count in webui.ask("/tensorrt/v1/status")["calls"].items() if ran != "pytorch")
 
+    webui.set(**{settings.ENABLED: True})
     before = engine_calls()
     assert np.array_equal(webui.pictures(steps=2)[0][0], plain)
     assert engine_calls() == before + 2
     webui.pictures(on=False)
+    webui.set(**{settings.ENABLED: True})
     assert engine_calls() == before + 2
 
 
 def test_an_odd_size_with_uneven_prompts(webui):
-    overrides = {"res_step": 8} if "res_step" in webui.ask("/sdapi/v1/options") else {}
-    pixels, _ = webui.compare(width=72, height=88, prompt="a cat " * 50, override_settings=overrides)
+    pixels, _ = webui.compare(width=72, height=88, prompt="a cat " * 50)
     assert pixels.shape == (88, 72, 3)
 
 
@@ -252,4 +254,6 @@ def test_a_refiner_and_another_checkpoint_use_the_same_engine(webui, plain):
 def test_a_job_can_wait_for_the_engine_of_an_inpainting_model(webui, plain):
     webui.set(**{settings.PREPARATION: settings.WAIT})
     mask = png(np.tril(np.full((64, 64), 255)))
-    webui.compare(route="img2img", checkpoint=MODELS[2], init_images=[png(plain)], mask=mask, inpaint_full_res=False)
+    job = {"route": "img2img", "checkpoint": MODELS[2], "init_images": [png(plain)], "mask": mask}
+    webui.pictures(on=False, **job)  # the VAE's encoder draws from the global generator, as the last job left it
+    webui.compare(**job)

@@ -68,6 +68,14 @@ def test_nothing_is_judged_against_a_result_that_is_not_finite(judged):
     assert "new" not in verdicts.load(entry)
 
 
+def test_a_check_that_runs_out_of_memory_is_a_reason(judged):
+    def exhausted(sample, timesteps):
+        raise torch.cuda.OutOfMemoryError
+
+    call = CALL._replace(pytorch=exhausted)
+    assert choose([judged("fine", 0.01, 5)], call, None, "new", False, False).target.why is Why.NO_MEMORY
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("expected_ms", "just_measured", "changed"), [(1e6, False, True), (1e6, True, False)])
 def test_real_steps_outdate_a_speed_verdict(expected_ms, just_measured, changed):

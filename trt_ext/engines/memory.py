@@ -20,18 +20,20 @@ class Workspace:
         self.stream = torch.cuda.Stream(device)
         self.lock = threading.RLock()
         self._block: torch.Tensor | None = None
+        self._owner = self.stream  # the stream on which torch will hand the block out again
 
     def address(self, size: int) -> int:
         """The start of at least `size` bytes. What an earlier call left in them is void."""
         if self._block is None or len(self._block) < size:
             self.release()
             self._block = torch.empty(max(size, ALIGNMENT), dtype=torch.uint8, device=self.device)
+            self._owner = torch.cuda.current_stream(self.device)
         return self._block.data_ptr()
 
     def release(self) -> None:
         with self.lock:
             if self._block is not None:
-                self.stream.synchronize()
+                self._owner.wait_stream(self.stream)
                 self._block = None
 
 

@@ -54,6 +54,8 @@ def choose(
             # A shared engine may have failed over the weights or patches of its day, so it gets another try.
             if verdict is None or (measure_again if verdict.passed else entry.kind == "shared"):
                 verdict, measured = _checked(entry, call, run, conditions), True
+        except torch.cuda.OutOfMemoryError:
+            problems.append(Reason(Why.NO_MEMORY, "It could not be checked against PyTorch."))
         except Refused as refusal:
             problems.append(refusal.reason)
         except TrtExtError as error:

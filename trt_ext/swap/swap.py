@@ -23,7 +23,7 @@ from .call import Call
 from .reasons import Reason, Why
 from .router import Refused, Route, choose, misses
 from .watch import Watch
-from .weights import HostWeights, room_for
+from .weights import HostWeights, is_tight, room_for
 
 _KEPT_ENGINES = 8
 _log = logging.getLogger("trt_ext")
@@ -49,6 +49,7 @@ class Swap:
         self._used: set[Entry] = set()
         self._told: set[Reason] = set()
         self._device: torch.device | None = None
+        self._tight: bool | None = None  # asked once a pass
 
     @property
     def architecture(self) -> Architecture:
@@ -161,6 +162,7 @@ class Swap:
     def release_memory(self) -> None:
         """Between sampling passes, so that the host can decode or offload. Shared engines stay ready."""
         self._weights.release()
+        self._tight = None
         for engine in self._engines.values():
             engine.release_memory()
 
@@ -206,6 +208,10 @@ class Swap:
             parts = zip(*(value.tensor_split(count) for value in inputs.values()), strict=True)
             feeds = [dict(zip(inputs, part, strict=True)) for part in parts]
             result = torch.cat([engine.infer(feed, weights=weights)["latent"] for feed in feeds])
+        if self._tight is None:
+            self._tight = is_tight(engine.tensors["sample"].device)
+        if self._tight:  # torch mostly gives the same block back, so the CUDA graph stays valid
+            engine.release_memory()
         return result.to(call.sample.device, _computing_dtype(call.sample))
 
     def _engine(self, entry: Entry, device: torch.device) -> Engine:

@@ -17,6 +17,11 @@ _PAUSE_SECONDS = 1.0
 _SPARE_BYTES = 2 * 2**30  # for the picture itself: on Windows a full card crawls instead of failing
 
 
+def is_tight(device: torch.device) -> bool:
+    """Whether memory that we hold between calls could make the host split its batches, or run out."""
+    return not room_for(_SPARE_BYTES, device)
+
+
 def room_for(size: int, device: torch.device) -> bool:
     return device.type != "cuda" or size + _SPARE_BYTES <= memory.free_bytes(device)
 
