@@ -49,6 +49,10 @@ def routes(demo, app):
     def traces():
         return [name for name in vars(unet()) if name == "forward" or "trt" in name]
 
+    @app.post("/probe/reload")
+    def reload():
+        shared.state.request_restart()
+
 script_callbacks.on_app_started(routes)
 """
 
@@ -88,6 +92,15 @@ class WebUI:
             assert plain.std() > 10
             assert np.abs(swapped - plain).max() <= 1
         return on[0]
+
+    def reload(self):
+        starts = (self.cache.parent / "log").read_bytes().count(b"Startup time")
+        self.ask("/probe/reload", {})
+        for _ in range(600):
+            if (self.cache.parent / "log").read_bytes().count(b"Startup time") > starts:
+                return
+            time.sleep(0.5)
+        pytest.fail("the WebUI did not come back")
 
     def await_engines(self, count):
         for _ in range(600):
@@ -243,6 +256,15 @@ def test_a_shape_used_again_gets_its_own_engine_but_not_within_the_job(webui):
 
 def test_a_size_past_the_profile_runs_on_pytorch(webui):
     assert "UNet runner: PyTorch (not covered)" in webui.pictures(steps=1, prompt="cat BREAK " * 21)[0][1]
+
+
+@pytest.mark.skipif("--nowebui" in os.environ.get("TRT_EXT_WEBUI_COMMAND", ""), reason="there is no UI")
+def test_reload_ui_leaves_one_working_swap(webui, plain):
+    webui.reload()
+    pixels, text = webui.pictures()[0]
+    assert np.array_equal(pixels, plain)
+    assert f"UNet runner: {ENGINE}" in text
+    assert "PyTorch" not in text
 
 
 def test_a_refiner_and_another_checkpoint_use_the_same_engine(webui, plain):
