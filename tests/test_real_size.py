@@ -51,12 +51,17 @@ def test_a_second_checkpoint_needs_no_build_and_the_first_comes_back_exactly(fam
     assert relative_error(second, fp32_result(unet, inputs)) < 0.015
 
 
-def test_the_check_rejects_an_engine_that_lost_a_bias(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "UNetRecipe", tiny.LosesTheGateBias)
+def wholly_baked(recipe, folder, monkeypatch):
+    """SD 1.5, inputs for it, and the error of its engine from that recipe."""
+    monkeypatch.setattr(cache, "UNetRecipe", recipe)
     unet, shape = tiny.unet(CONFIGS["sd15"], runner="tensorrt"), DEFAULTS["sd15"].corners[1]
     inputs = Inputs.random(unet, shape)
-    engine = Engine(tiny.engine_for(unet, tmp_path, Profile.fixed(shape), "tensorrt", baked=True).path)
-    error = relative_error(engine.infer(inputs.feed(unet))["latent"], fp32_result(unet, inputs))
+    engine = Engine(tiny.engine_for(unet, folder, Profile.fixed(shape), "tensorrt", baked=True).path)
+    return unet, inputs, relative_error(engine.infer(inputs.feed(unet))["latent"], fp32_result(unet, inputs))
+
+
+def test_the_check_rejects_an_engine_that_lost_a_bias(tmp_path, monkeypatch):
+    unet, inputs, error = wholly_baked(tiny.LosesTheGateBias, tmp_path, monkeypatch)
     if error < 0.015:
         pytest.skip("this TensorRT and GPU do not have the fault")
     with trt_ext.accelerate(unet, cache=tmp_path, build=False) as acceleration:
@@ -67,10 +72,6 @@ def test_the_check_rejects_an_engine_that_lost_a_bias(tmp_path, monkeypatch):
 
 
 def test_our_graph_is_right_with_every_weight_constant_as_in_an_export(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "UNetRecipe", tiny.BakesBiasesToo)
-    unet, shape = tiny.unet(CONFIGS["sd15"], runner="tensorrt"), DEFAULTS["sd15"].corners[1]
-    inputs = Inputs.random(unet, shape)
-    engine = Engine(tiny.engine_for(unet, tmp_path, Profile.fixed(shape), "tensorrt", baked=True).path)
-    error = relative_error(engine.infer(inputs.feed(unet))["latent"], fp32_result(unet, inputs))
+    _, _, error = wholly_baked(tiny.BakesBiasesToo, tmp_path, monkeypatch)
     print(f"error {error:.4f}")
     assert error < 0.015
