@@ -43,7 +43,7 @@ def routes(demo, app):
         if hooks:
             hooks.pop().remove()
         else:
-            hooks.append(unet().middle_block.register_forward_hook(lambda module, arguments, result: -result))
+            hooks.append(unet().out.register_forward_hook(lambda module, arguments, result: -result))
 
     @app.post("/probe/traces")
     def traces():
@@ -79,7 +79,10 @@ class WebUI:
         overrides = {"sd_model_checkpoint": f"{checkpoint}.safetensors", **job.pop("override_settings", {})}
         job |= {"override_settings": overrides, "override_settings_restore_afterwards": False}
         answer = self.ask(f"/sdapi/v1/{route}", job)
-        images = [np.asarray(Image.open(io.BytesIO(base64.b64decode(text))), dtype=int) for text in answer["images"]]
+        images = [
+            np.asarray(Image.open(io.BytesIO(base64.b64decode(text))).convert("RGB"), dtype=int)
+            for text in answer["images"]
+        ]
         return list(zip(images, json.loads(answer["info"])["infotexts"], strict=False))
 
     def compare(self, ran=ENGINE, **job):

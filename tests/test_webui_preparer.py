@@ -63,13 +63,22 @@ def test_a_cancelled_build_is_not_queued_again_by_itself(preparer):
     assert [build.state for build in preparer.queue.builds()] == ["cancelled"]
 
 
+def test_a_cancelled_build_is_made_after_all_for_a_job_that_waits(preparer):
+    preparer.queue.pause(True)
+    for _ in range(2):
+        preparer.record({need(4): 1})
+    assert preparer.queue.cancel(preparer.queue.builds()[0].id)
+    assert preparer.wait_for(need(4)) is None
+
+
 def test_a_waiting_job_gets_its_engine_despite_a_pause_or_is_told_why_not(preparer, tmp_path):
     preparer.queue.pause(True)
     assert preparer.wait_for(need(4)) is None
     assert preparer.wait_for(need(5000)).why is Why.NOT_COVERED
     (tmp_path / "cache").rename(tmp_path / "moved")
     (tmp_path / "cache").touch()
-    assert "cannot be changed" in preparer.wait_for(need(5)).detail
+    for _ in range(2):
+        assert "cannot be changed" in preparer.wait_for(need(5)).detail
 
 
 def test_the_budget_evicts_the_longest_unused_fixed_shape(preparer, options):

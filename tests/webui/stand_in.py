@@ -56,7 +56,7 @@ class StandIn:
             rules = Rules(lambda module: None, lambda method: None)
             unet = staticmethod(lambda: self.unet)
             attention = staticmethod(lambda: "sdp")
-            weights_mark = staticmethod(lambda unet: None)
+            weights_mark = staticmethod(lambda unet, device: None)
             obstacle = staticmethod(lambda unet, extras: None)
 
         return Plain(self.cache / "extensions")

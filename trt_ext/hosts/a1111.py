@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from modules import sd_hijack, sd_hijack_unet, sd_models, sd_unet, shared
 from torch import nn
 
@@ -61,11 +62,14 @@ class A1111(Adapter):
             return Reason(Why.FEATURE, "It has a LoRA, and the setting lora_functional keeps it unmerged.")
         return Reason(Why.FEATURE, f"It has {name}.") if (name := first_used(extras)) else None
 
-    def weights_mark(self, unet: nn.Module) -> object:
+    def weights_mark(self, unet: nn.Module, device: torch.device) -> object:
         """A1111 merges a LoRA into a layer, or takes it out again, only when that layer runs."""
         mark = (sd_models.model_data.sd_model.sd_checkpoint_info, _loras())
         networks = sys.modules.get("networks")
         if mark != self._merged and hasattr(networks, "network_apply_weights"):
+            # Under --lowvram no engine runs, and a merge in RAM would fail in fp16 yet count as done.
+            if any(weight.device.type != device.type for weight in unet.parameters()):
+                return mark
             for layer in unet.modules():
                 if isinstance(layer, _LORA_LAYERS):
                     networks.network_apply_weights(layer)  # type: ignore[union-attr]

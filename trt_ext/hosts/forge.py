@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+import torch
 from modules import sd_models, sd_samplers_common
 from torch.nn import Module
 
@@ -52,7 +53,7 @@ class Forge(Adapter):
         name = first_used(options.get("patches", {})) or first_used(options) or first_used(others)
         return Reason(Why.FEATURE, f"It has {name}.") if name else None
 
-    def weights_mark(self, unet: Module) -> object:
+    def weights_mark(self, unet: Module, device: torch.device) -> object:
         """LoRAs are merged before a pass begins. Neo's fast refiner overwrites the weights within one."""
         return getattr(sd_samplers_common, "ORIGINAL_CHECKPOINT", None), getattr(_patcher(), "patches_uuid", None)
 

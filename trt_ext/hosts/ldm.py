@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 
@@ -37,7 +38,7 @@ class Adapter(ABC):
         """The attention backend that PyTorch would use."""
 
     @abstractmethod
-    def weights_mark(self, unet: Module) -> object:
+    def weights_mark(self, unet: Module, device: torch.device) -> object:
         """Makes the weights those that PyTorch would compute with. The mark changes when the host rewrites them."""
 
     @abstractmethod

@@ -78,7 +78,7 @@ class BuildQueue:
         self.waiting_for_memory = False
         self._cache, self._short_of_memory, self._on_built = cache, short_of_memory, on_built
         self._builds: list[Build] = []
-        self._given_up: set[object] = set()
+        self._given_up: dict[object, Build] = {}
         self._changed = threading.Condition()
         self._worker: threading.Thread | None = None
 
@@ -87,16 +87,17 @@ class BuildQueue:
         with self._changed:
             return list(self._builds)
 
-    def add(self, build: Build) -> Build | None:
-        """The build, or its twin that is already queued. What failed or was cancelled is tried again only if asked."""
+    def add(self, build: Build) -> Build:
+        """The build, or its twin. One that was cancelled is tried again only when needed, a failed one when asked."""
         with self._changed:
             if twin := next((b for b in self._builds if b.open and not b._stop and b._key() == build._key()), None):
                 twin.urgency, twin.seconds_spent = max(twin.urgency, build.urgency), build.seconds_spent
                 self._changed.notify_all()
                 return twin
-            if build._key() in self._given_up and build.urgency != Urgency.ASKED:
-                return None
-            self._given_up.discard(build._key())
+            earlier = self._given_up.get(build._key())
+            if earlier and (build.urgency < Urgency.ASKED or (build.urgency == Urgency.AWAITED and earlier.error)):
+                return earlier
+            self._given_up.pop(build._key(), None)
             self._builds = [
                 *[b for b in self._builds if not b.open][-_KEPT:],
                 *(b for b in self._builds if b.open),
@@ -115,7 +116,7 @@ class BuildQueue:
         with self._changed:
             build = next((build for build in self._builds if build.id == build_id and build.open), None)
             if build:
-                self._given_up.add(build._key())
+                self._given_up[build._key()] = build
                 build._stop = "cancelled"
                 if build.state == "queued":
                     build.state, build.bake = "cancelled", None
@@ -135,7 +136,7 @@ class BuildQueue:
         with self._changed:
             for build in self.builds():
                 if build.urgency < Urgency.ASKED and self.cancel(build.id):
-                    self._given_up.discard(build._key())
+                    self._given_up.pop(build._key(), None)
 
     def wait(self, build: Build, give_up: Callable[[], bool]) -> None:
         with self._changed:
@@ -166,7 +167,7 @@ class BuildQueue:
                 _log.warning("An engine could not be built. %s", error, exc_info=not isinstance(error, TrtExtError))
             with self._changed:
                 if state == "failed":
-                    self._given_up.add(build._key())
+                    self._given_up[build._key()] = build
                 build.state = (build._stop or state) if state == "cancelled" else state
                 build._stop, build.ended = None, time.time()
                 if not build.open:

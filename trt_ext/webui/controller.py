@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import threading
 import time
+import weakref
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -63,7 +64,8 @@ class Controller:
         self._pass: Pass | None = None
         self._unet: Module | None = None
         self._hook: Hook | None = None
-        self._was_called = False
+        self._was_due = self._was_called = False
+        self._last_unet: Callable[[], Module | None] = lambda: None
         self._pass_obstacle: Reason | None = None
         self._weights_mark: object = None
         self._obstacles: dict[Need, Reason | None] = {}
@@ -83,7 +85,7 @@ class Controller:
             self.passes = [*self.passes[-15:], current]
             started = time.perf_counter()
             try:
-                self.step()
+                self._attach()
                 yield current
             finally:
                 self._detach()
@@ -96,9 +98,18 @@ class Controller:
 
     def step(self) -> None:
         """Before each sampler step: a refiner may have brought another UNet."""
+        self._attach()
+        self._was_due = True
+
+    def _attach(self) -> None:
         if self._pass is None or (unet := self.adapter.unet()) is self._unet:
             return
         self._detach()
+        if unet is not (last := self._last_unet()):
+            self.swap.unload_baked()
+            if last is not None:
+                vars(last).pop(_WATCH, None)  # so that no cycle of ours delays its end
+            self._last_unet = weakref.ref(unet) if unet is not None else lambda: None
         self._unet = unet
         if unet is None or not hasattr(unet, "input_blocks"):
             self._pass.outcomes[Reason(Why.UNSUPPORTED)] += 1
@@ -108,7 +119,7 @@ class Controller:
             origin = getattr(own, "__module__", None) or type(own).__name__
             self._record(Reason(Why.MODIFIED, f"Its forward is replaced by {origin}."))
             return
-        self._hook, self._was_called = Hook(unet, self._forward), False
+        self._hook, self._was_due, self._was_called = Hook(unet, self._forward), False, False
         if vars(unet).setdefault(_WATCH, None) is None:  # set first, so that the watch sees no change in its arrival
             vars(unet)[_WATCH] = Watch(unet, self.adapter.rules)
         self.swap.watch = vars(unet)[_WATCH]
@@ -119,7 +130,6 @@ class Controller:
         """Leaves nothing of ours on the model or the GPU. During a pass it does nothing; call it again after."""
         if self._pass is None and self._lock.acquire(blocking=False):
             try:
-                self.preparer.queue.drop_automatic()
                 self.swap.close()
                 self.passes = []
                 if (unet := self.adapter.unet()) is not None:
@@ -134,7 +144,7 @@ class Controller:
         if isinstance(call, Reason):
             self._record(call)
             return self._hook.original(*args, **kwargs)
-        if self._weights_mark != (mark := self.adapter.weights_mark(self._unet)):
+        if self._weights_mark != (mark := self.adapter.weights_mark(self._unet, call.sample.device)):
             self._weights_mark = mark
             self.swap.doubt_weights()
         result = self.swap.run(call, self._prepare)
@@ -165,7 +175,7 @@ class Controller:
         hook, self._hook, self.swap.watch = self._hook, None, None
         if hook is not None:
             hook.remove()
-            if not self._was_called and not self._host.interrupted():
+            if self._was_due and not self._was_called and not self._host.interrupted():
                 self._record(Reason(Why.MODIFIED, "Another extension ran the UNet's blocks itself."))
 
     def _start_janitor(self) -> None:
@@ -177,7 +187,7 @@ class Controller:
         """No host tells when it offloads its model, and none can evict a baked engine."""
         while self._janitor is not None:
             time.sleep(_IDLE_POLL_SECONDS)
-            with self._lock:
+            with self._lock, suppress(RuntimeError):  # the host may be changing its model just now
                 if not (self.swap.holds_weights and _is_on_gpu(self.adapter.unet())):
                     self.swap.unload_baked()
                     self._janitor = None
@@ -186,4 +196,4 @@ class Controller:
 
 
 def _is_on_gpu(unet: Module | None) -> bool:
-    return unet is not None and all(weight.is_cuda for weight in unet.parameters())
+    return hasattr(unet, "input_blocks") and unet is not None and all(weight.is_cuda for weight in unet.parameters())

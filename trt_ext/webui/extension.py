@@ -46,7 +46,9 @@ class Extension:
 
     def obstacle(self, building: bool = False) -> Reason | None:
         """Why no engine can run on this machine or, with `building`, be built on it."""
-        problems = self.diagnosis().problems
+        # A full card may have room later, and the diagnosis tries only the first card.
+        passing = ("gpu_full", "old_gpu", "gpu_refused") if self.host.device_index() else ("gpu_full",)
+        problems = tuple(problem for problem in self.diagnosis().problems if problem.code not in passing)
         if os.environ.get("TRT_EXT_RUNNER", "").strip().lower() == "onnxruntime":
             problems = tuple(problem for problem in problems if problem.code.endswith("onnx"))
         elif building:
@@ -71,7 +73,7 @@ class Extension:
     def sampling(self, job: Any) -> Iterator[None]:
         """Around one sampling pass of `job`, the host's processing object."""
         if not getattr(job, JOB_ENABLED, self.host.option(settings.ENABLED)):
-            self.apply_switch()
+            self.apply_switch(keep_builds=True)  # it may be off for this job alone
             _write_infotext(job, None)
             yield
             return
@@ -81,17 +83,22 @@ class Extension:
             yield
             return
         preparation = getattr(job, JOB_PREPARATION, self.host.option(settings.PREPARATION))
-        with controller.sampling(preparation) as ran:
-            yield
+        try:
+            with controller.sampling(preparation) as ran:
+                yield
+        finally:
+            self.apply_switch(keep_builds=hasattr(job, JOB_ENABLED))  # it may have been turned off meanwhile
         _write_infotext(job, None if set(ran.outcomes) == {Reason(Why.UNSUPPORTED)} else ran.summary())
 
     def step(self) -> None:
         if self._controller:
             self._controller.step()
 
-    def apply_switch(self) -> None:
+    def apply_switch(self, keep_builds: bool = False) -> None:
         if self._controller and not self.host.option(settings.ENABLED):
             self._controller.switch_off()
+            if not keep_builds:
+                self._controller.preparer.queue.drop_automatic()
 
     def _usable_controller(self) -> Controller | None:
         reason = self.obstacle()

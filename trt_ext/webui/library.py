@@ -133,7 +133,7 @@ class Library:
                 self._check_budget(build, self._baked_bytes(known), old)
             if old:
                 self._cache.remove(old.id)
-            build = self.queue.add(build) or build
+            build = self.queue.add(build)
             if baked:
                 self._promised[build] = self._baked_bytes(known)
         return _build_info(build)
@@ -141,7 +141,7 @@ class Library:
     def cover(self, need: Need) -> BuildInfo:
         profile, device = units.covering(need.shape, family(need.architecture)), self._host.device_index()
         build = Build(need.architecture, profile, need.toolchain, Urgency.ASKED, None, device)
-        return _build_info(self.queue.add(build) or build)
+        return _build_info(self.queue.add(build))
 
     def rebuild(self, engine_id: str, checkpoint: Listed) -> BuildInfo:
         entry = self._entry(engine_id)

@@ -90,7 +90,10 @@ class Preparer:
             return True
         if chosen_runner() == REFERENCE or not torch.cuda.is_available():
             return False
-        free = torch.cuda.mem_get_info(self._host.device_index())[0]
+        try:
+            free = torch.cuda.mem_get_info(self._host.device_index())[0]
+        except RuntimeError:  # too full even to ask
+            return True
         return free < (_VRAM_NEEDED_BESIDE_A_JOB if self._host.busy() else _VRAM_NEEDED)
 
 

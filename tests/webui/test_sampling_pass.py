@@ -1,0 +1,84 @@
+"""What happens around a sampling pass, and what its infotext then says."""
+
+import gc
+import weakref
+from types import SimpleNamespace
+
+import pytest
+import stand_in
+import torch
+
+from trt_ext.webui import settings
+from trt_ext.webui.extension import INFOTEXT_KEY
+
+INPUTS = (torch.ones(2, 4, 8, 8), torch.ones(2), torch.ones(2, 77, 768))
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    return stand_in.write_checkpoints(tmp_path_factory.mktemp("pass") / "models")
+
+
+@pytest.fixture
+def host(models, reference, tmp_path):
+    host = stand_in.StandIn(models, tmp_path / "cache")
+    host.unet = stand_in._load(models / "a.safetensors")
+    return host
+
+
+def infotext(host, sample):
+    job = SimpleNamespace(extra_generation_params={})
+    with torch.no_grad(), host.extension.sampling(job):
+        sample()
+    return job.extra_generation_params.get(INFOTEXT_KEY)
+
+
+def step(host):
+    host.extension.step()
+    host.unet(*INPUTS)
+
+
+def test_a_refiner_from_the_first_step_on_blames_nobody_and_frees_the_base(host, models):
+    base = weakref.ref(host.unet)
+
+    def refine():
+        host.unet = stand_in._load(models / "b.safetensors")
+        step(host)
+        gc.collect()
+        assert base() is None
+
+    assert infotext(host, refine) == "PyTorch (no engine)"
+
+
+def test_an_extension_that_goes_round_the_unets_forward_is_reported(host):
+    assert infotext(host, host.extension.step) == "PyTorch (modified)"
+
+
+def test_an_unsupported_model_gets_no_hook_build_or_infotext(host):
+    host.unet, host.options[settings.PREPARATION] = torch.nn.Linear(1, 1), settings.BACKGROUND
+    attributes, during = set(vars(host.unet)), []
+    assert infotext(host, lambda: during.append(set(vars(host.unet)))) is None
+    assert during == [attributes]
+    assert host.extension.controller().preparer.queue.builds() == []
+
+
+def test_switching_off_within_a_pass_takes_effect_at_its_end(host):
+    host.options[settings.PREPARATION] = settings.BACKGROUND
+    attributes, queue = set(vars(host.unet)), host.extension.controller().preparer.queue
+    queue.pause(True)
+
+    def switch_off():
+        step(host)
+        host.options[settings.ENABLED] = False
+        host.extension.apply_switch(keep_builds=True)
+        step(host)
+
+    assert infotext(host, switch_off) == "PyTorch (no engine)"
+    assert set(vars(host.unet)) == attributes
+    assert [build.state for build in queue.builds()] == ["cancelled"]
+
+
+def test_a_failing_pass_leaves_no_hook(host):
+    with pytest.raises(ZeroDivisionError):
+        infotext(host, lambda: 1 / 0)
+    assert "forward" not in vars(host.unet)
