@@ -60,7 +60,7 @@ class Engine:
         have no meaning since TensorRT 10.
         """
         from .engines.jobs import Control, run_build  # these import onnx, which running an engine does not need
-        from .engines.recipes import OnnxRecipe
+        from .engines.onnx_recipe import OnnxRecipe
 
         if enable_refit or update_output_names:
             raise BuildError("This release has no enable_refit or update_output_names. Build without them.")

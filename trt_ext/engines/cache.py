@@ -28,9 +28,9 @@ from ..networks.architecture import Architecture
 from ..networks.checkpoint import Checkpoint
 from ..networks.recognise import family
 from .archive import EngineFile
-from .jobs import WORK_PREFIX, Control, run_build
+from .jobs import WORK_PREFIX, Control, Progress, run_build
 from .profile import Profile, Range
-from .recipes import Progress, UNetRecipe
+from .recipes import UNetRecipe
 from .toolchain import Toolchain
 
 if TYPE_CHECKING:

@@ -11,12 +11,12 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
 from .. import errors
 from ..errors import BuildCancelled, BuildError
-from .recipes import Progress, Recipe
 
 WORK_PREFIX = ".building-"
 # The search path travels as arguments: a portable Python ignores PYTHONPATH, and A1111 takes us off sys.path.
@@ -25,6 +25,14 @@ _CHILD = (
     "from trt_ext.engines.worker import main; main(pathlib.Path(sys.argv[1]))"
 )
 _log = logging.getLogger("trt_ext")
+
+Progress = Callable[[str, float], None]  # the phase, and the fraction of it that is done
+
+
+class Recipe(Protocol):
+    """What a build makes. It is sent to the child process, which calls `write`."""
+
+    def write(self, path: Path, progress: Progress) -> None: ...
 
 
 class Control:

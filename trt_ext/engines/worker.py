@@ -15,8 +15,8 @@ from typing import Any
 from ..errors import EngineError, TrtExtError
 from ..runtime.gpu import Gpu, gpu
 from .archive import EngineFile
+from .jobs import Progress, Recipe
 from .plans import Loader
-from .recipes import Progress, Recipe
 from .toolchain import REFERENCE
 
 _HEARTBEAT_SECONDS = 0.2
