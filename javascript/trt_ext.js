@@ -6,7 +6,7 @@ const trtExt = {views: {}, state: {status: null, offline: "", errors: {}, unread
 (() => {
     const {state, views} = trtExt;
     const BUSY_POLL_MS = 700, IDLE_POLL_MS = 3000;
-    const SECTIONS = ["status", "problems", "build", "queue", "engines", "measure", "diagnosis"];
+    const SECTIONS = ["status", "problems", "migration", "build", "queue", "engines", "measure", "diagnosis"];
     let pageKey = null, timer = null, polling = Promise.resolve();
 
     const t = text => window.localization?.[text] ?? text;
@@ -115,12 +115,14 @@ const trtExt = {views: {}, state: {status: null, offline: "", errors: {}, unread
         if (measure?.state === "done") keep("measurement", "measure", measure.id, "measurement");
         if (!mayBuild()) return;
         keep("engines", "engines", revision, "engines");
+        keep("migration", "migration", revision, "migration");
         keep("checkpoints", "engines", revision, "checkpoints");
         if (checkpoint) keep("checkpoint", "engines", `${revision} ${shownCheckpoint()}`, `checkpoints/${shownCheckpoint()}`);
     }
 
     const opening = new IntersectionObserver(() => {
         delete versions.checkpoint; // its file may have been replaced meanwhile
+        delete versions.migration;
         refresh();
     });
 

@@ -35,8 +35,8 @@
         ];
     }
 
-    function faults() {
-        return state.diagnosis.problems.map(({code, summary, detail, fix, command}) => el("div.problem", {"data-code": code},
+    function faults(found = state.diagnosis.problems) {
+        return found.map(({code, summary, detail, fix, command}) => el("div.problem", {"data-code": code},
             el("strong", {}, t(summary)),
             el("p", {}, t(fix)),
             detail && el("pre.note", {}, detail),
@@ -45,14 +45,18 @@
 
     const isUrgent = () => state.diagnosis?.ok === false && !isWorking(); // the reference runner works in spite of most
 
-    views.problems = () => (isUrgent() ? [faults(), controls("problems")] : null);
+    views.problems = () => {
+        const warnings = faults(state.diagnosis?.warnings ?? []);
+        if (isUrgent()) return [faults(), warnings, controls("problems")];
+        return warnings.length ? warnings : null;
+    };
 
     views.diagnosis = () => {
         if (!state.diagnosis) return null;
-        const {facts, command, ok} = state.diagnosis;
+        const {facts, command, ok, warnings} = state.diagnosis;
         const rows = facts.map(([label, value]) => el("tr", {}, el("td", {}, t(label)), el("td", {}, t(value))));
         return el("details", {},
-            el("summary", {}, t("Diagnosis"), ok && `: ${t("No problems found.")}`),
+            el("summary", {}, t("Diagnosis"), ok && !warnings.length && `: ${t("No problems found.")}`),
             el("table", {}, el("tbody", {}, rows)),
             command && [el("p.note", {}, t("The command that installs TensorRT for this Python:")), el("pre.command", {}, command)],
             !isUrgent() && [faults(), controls("diagnosis")]);

@@ -31,3 +31,7 @@ class CacheError(TrtExtError):
 
 class EngineError(TrtExtError):
     """An engine could not be loaded, given its tensors, or run."""
+
+
+class MigrationError(TrtExtError):
+    """The files of NVIDIA's extension cannot be read or deleted."""

@@ -64,6 +64,9 @@ class StandIn:
     def cache_folder(self):
         return self.cache
 
+    def models_folder(self):
+        return self.cache.parent
+
     def checkpoints(self):
         return self.files
 

@@ -9,6 +9,7 @@ import onnx
 import pytest
 from fastapi import FastAPI
 from fastapi.testclient import TestClient
+from old_extension import STATIC, leave
 from stand_in import FIRST, FLUX, SECOND, StandIn, write_checkpoints
 
 from trt_ext.engines.cache import Weights
@@ -258,3 +259,21 @@ def test_repair_runs_in_the_background_and_renews_the_diagnosis(make_site, tmp_p
     assert "bad_folder" in [problem["code"] for problem in site.get("diagnosis")["problems"]]
     assert site.get("status")["state"] == "unavailable"
     assert site.post("builds").status_code == 503
+
+
+def test_nvidias_engines_are_replaced_and_only_then_deleted(site, tmp_path):
+    assert site.get("migration")["offers"] == []
+    folder = leave(tmp_path, [("a", STATIC, 768)])
+    found = site.get("migration")
+    assert found["offers"] == [{"family": "sd1", "ranges": fixed(width=96), "checkpoints": ["a"], "engine": None}]
+    assert found["bytes"] == 1100
+    assert_refused(site.client.delete("migration/files"), Refusal.NOT_REPLACED)
+    assert site.post("migration/builds").status_code == 202
+    while (build := site.get("builds")["builds"][0])["state"] in ("queued", "running"):
+        time.sleep(0.05)
+    assert site.host.generate(JOB | {"width": 96}, {})[1] == {"UNet runner": f"{REFERENCE} {build['engine']}"}
+    assert site.client.delete("migration/files").json()["removed"] == found["files"]
+    assert [file.name for file in tmp_path.glob("Unet-*/*")] == ["model.json"]
+    (folder / "model.json").write_text("{")
+    broken = site.client.get("migration")
+    assert (broken.status_code, "not valid JSON" in broken.json()["detail"]) == (422, True)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 from filelock import FileLock
+from old_extension import STATIC, leave
 from playwright.sync_api import Error, expect, sync_playwright
 from stand_in import FLUX, SECOND, write_checkpoints
 
@@ -72,7 +73,7 @@ def serving(gradio, models, cache, *flags, path=(), **variables):
 @pytest.fixture(scope="module")
 def site(gradio, models, tmp_path_factory):
     """Behind --api-auth, of which the browser knows nothing."""
-    cache = tmp_path_factory.mktemp("cache")
+    cache = tmp_path_factory.mktemp("models") / "TensorRT"
     with serving(gradio, models, cache, "--api-auth", TRT_EXT_RUNNER="onnxruntime") as address:
         yield address, cache
 
@@ -196,6 +197,22 @@ def test_measure_shows_both_pictures_and_names_what_ran(tab):
     expect(tab.locator("#trt_ext_measurement figcaption")).to_contain_text(["PyTorch", REFERENCE])
     tab.wait_for_function("[...document.querySelectorAll('#trt_ext_page img')].map(i => i.naturalWidth) == '64,64'")
     expect(engines(tab)).to_contain_text(re.compile(r"\d\.\d\d\u00d7 @ 64"))
+
+
+def test_moving_over_from_nvidias_extension(tab, site):
+    section, models = tab.locator("#trt_ext_migration"), site[1].parent
+    expect(tab.locator("#trt_ext_start")).to_be_visible()
+    expect(section).to_be_hidden()
+    leave(models, [("a", STATIC, 768)])
+    tab.reload()
+    open_tab(tab)
+    expect(section).to_contain_text(re.compile("96 \u00d7 64.*Not built yet.*Its files \\(2\\)"))
+    tab.click("#trt_ext_migrate")
+    expect(section.locator("td code")).to_be_visible()
+    tab.click("#trt_ext_delete_old")
+    expect(section).to_be_hidden()
+    assert [file.name for file in models.glob("Unet-*/*")] == ["model.json"]
+    (models / "Unet-trt/model.json").unlink()
 
 
 def test_a_page_from_before_a_restart_is_not_locked_out(page, site):

@@ -15,7 +15,7 @@ from typing import NoReturn
 
 from .. import __version__
 from ..errors import TrtExtError, UnavailableError
-from .report import Report
+from .report import Report, UsageError
 
 _COMMANDS = {
     "demo": "build and run a small UNet; needs no download",
@@ -28,16 +28,13 @@ _COMMANDS = {
     "verify": "compare a model's engines with PyTorch",
     "bench": "time engines against PyTorch and torch.compile",
     "generate": "make a picture through diffusers",
+    "migrate": "replace the engines of NVIDIA's extension",
 }
-
-
-class _UsageError(TrtExtError):
-    pass
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise _UsageError(f"{message}. See `{self.prog} --help`.")
+        raise UsageError(f"{message}. See `{self.prog} --help`.")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -51,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return _fail("Interrupted.", words, 130)
     except TrtExtError as error:
-        return _fail(str(error), words, 2 if isinstance(error, _UsageError) else 1)
+        return _fail(str(error), words, 2 if isinstance(error, UsageError) else 1)
     except OSError as error:
         return _fail(f"{error.filename or 'A file'} cannot be used ({error.strerror}). Check the path.", words, 1)
     print(json.dumps(report.data, indent=1) if "--json" in words else report.text)

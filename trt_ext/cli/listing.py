@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from ..engines.cache import EngineCache, Entry, Weights
-from ..engines.profile import shown
+from ..engines.profile import Profile, shown
 from ..engines.toolchain import REFERENCE
 from ..networks.checkpoint import open_checkpoint
 from . import options
@@ -43,11 +43,15 @@ def describe(entry: Entry) -> dict[str, Any]:
         "family": entry.family,
         "architecture": entry.architecture,
         "checkpoint": entry.checkpoint,
-        "profile": {axis: [shown(axis, size) for size in sizes] for axis, sizes in asdict(entry.profile).items()},
+        "profile": describe_profile(entry.profile),
         "runner": entry.toolchain.runner,
         "stale": entry.toolchain.staleness(),
         "build_seconds": entry.build_seconds,
     }
+
+
+def describe_profile(profile: Profile) -> dict[str, list[int]]:
+    return {axis: [shown(axis, size) for size in sizes] for axis, sizes in asdict(profile).items()}
 
 
 def _note(entry: Entry, described: dict[str, Any]) -> str:

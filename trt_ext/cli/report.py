@@ -5,6 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from ..errors import TrtExtError
+
+
+class UsageError(TrtExtError):
+    """The command line is wrong."""
+
 
 class Report(NamedTuple):
     data: Any  # printed under --json

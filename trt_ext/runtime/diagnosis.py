@@ -16,6 +16,7 @@ from .copies import Copy, find_copy
 from .gpu import Gpu, driver_error, gpu, gpus
 from .libraries import other_copy
 from .overrides import FOLDER_VARIABLE, PRODUCT_VARIABLE
+from .predecessor import enabled_copies
 from .probe import probe
 from .problems import LoadError, Problem
 from .wheels import OLDEST_CUDA, OLDEST_GPU, OLDEST_ONNX, numbers
@@ -39,6 +40,7 @@ class Diagnosis:
     system: str
     extension: str
     files: tuple[str, ...]  # those of onnx and its dependencies that were imported
+    warnings: tuple[Problem, ...] = ()  # worth mending, but engines run in spite of them
 
     def facts(self) -> list[tuple[str, str]]:
         """Labels and values, to show in rows."""
@@ -61,7 +63,8 @@ class Diagnosis:
     def __str__(self) -> str:
         facts = "\n".join(f"{label}: {value}" for label, value in self.facts())
         problems = [f"[{problem.code}] {problem}" for problem in self.problems]
-        return "\n\n".join([facts, *(problems or ["No problems found."])])
+        warnings = [f"[{warning.code}] Warning: {warning}" for warning in self.warnings]
+        return "\n\n".join([facts, *(problems + warnings or ["No problems found."])])
 
     def bug_report(self) -> str:
         """Text to paste in public: without the name of the home folder, or commands, which name the user's mirror."""
@@ -103,6 +106,7 @@ def diagnose() -> Diagnosis:
         system=platform.platform(),
         extension=__version__,
         files=tuple(filter(None, evidence.onnx.get("files", "").split(os.pathsep))),
+        warnings=tuple(Problem.of("nvidia_extension", str(copy)) for copy in enabled_copies(Path(__file__).parents[2])),
     )
 
 

@@ -49,12 +49,15 @@ def launcher_flags() -> list[str]:
     return shlex.split(os.environ.get("COMMANDLINE_ARGS", ""))
 
 
+def data_folder(extension: Path) -> Path:
+    """The one with the host's config.json and extensions/, which --data-dir moves together."""
+    return extension.parent.parent if extension.parent.name == "extensions" else Path.cwd()
+
+
 def saved_settings(extension: Path) -> dict[str, Any]:
     """The host's settings file, read without the host."""
-    # --data-dir moves config.json and extensions/ together.
-    data = extension.parent.parent if extension.parent.name == "extensions" else Path.cwd()
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--ui-settings-file", type=Path, default=data / "config.json")
+    parser.add_argument("--ui-settings-file", type=Path, default=data_folder(extension) / "config.json")
     try:
         return dict(json.loads(parser.parse_known_args(launcher_flags())[0].ui_settings_file.read_bytes()))
     except (OSError, ValueError, TypeError):  # the first start, or a damaged file, which the host reports

@@ -69,6 +69,11 @@ MESSAGES = {
         "The installation failed.",
         "Check the network, the pip mirror and the free disk space, then close the WebUI and run the command shown.",
     ),
+    "nvidia_extension": (
+        "NVIDIA's TensorRT extension is enabled too.",
+        "Disable it in the Extensions tab and restart. It takes over the checkpoints that it has engines for, "
+        "and at each start its installer tries to replace TensorRT with release 9.",
+    ),
 }
 
 

@@ -17,7 +17,7 @@ def install(extension: Path, log: Callable[[str], None]) -> None:
     from .installer import repair  # importing it takes longer than all the rest
 
     diagnosis = repair(log)
-    for problem in diagnosis.problems:
+    for problem in (*diagnosis.problems, *diagnosis.warnings):
         log(str(problem))
     if diagnosis.ok:
         log(f"{diagnosis.product} {diagnosis.tensorrt} is ready.")

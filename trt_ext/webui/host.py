@@ -22,6 +22,8 @@ class Host(Protocol):
 
     def cache_folder(self) -> Path: ...
 
+    def models_folder(self) -> Path: ...
+
     def checkpoints(self) -> dict[str, Path]:
         """By the name that the host shows."""
 

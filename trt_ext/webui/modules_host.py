@@ -39,7 +39,10 @@ class ModulesHost:
 
     def cache_folder(self) -> Path:
         named = unquote(self.option(settings.CACHE) or "") or unquote(os.environ.get("TRT_EXT_CACHE", ""))
-        return Path(named or Path(paths_internal.models_path) / "TensorRT")
+        return Path(named or self.models_folder() / "TensorRT")
+
+    def models_folder(self) -> Path:
+        return Path(paths_internal.models_path)
 
     def checkpoints(self) -> dict[str, Path]:
         return {info.name: Path(info.filename) for info in list(sd_models.checkpoints_list.values())}

@@ -7,12 +7,12 @@ from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from fastapi.routing import APIRoute
 
-from ..errors import ModelError, ProfileError, TrtExtError, UnavailableError
+from ..errors import MigrationError, ModelError, ProfileError, TrtExtError, UnavailableError
 from . import access, catalogue, schemas, units
 from .refusals import Refusal, Refused
 from .service import Service
 
-_STATUSES: dict[type, int] = {ModelError: 422, ProfileError: 422, UnavailableError: 503}
+_STATUSES: dict[type, int] = {MigrationError: 422, ModelError: 422, ProfileError: 422, UnavailableError: 503}
 
 
 class _Route(APIRoute):
@@ -34,7 +34,7 @@ class _Route(APIRoute):
 def mount(app: FastAPI, service: Service) -> None:
     guard = Depends(access.guard(service.host))
     router = APIRouter(prefix="/tensorrt/v1", tags=["TensorRT"], dependencies=[guard], route_class=_Route)
-    for add in (_add_status, _add_engines, _add_builds, _add_tasks):
+    for add in (_add_status, _add_engines, _add_builds, _add_tasks, _add_migration):
         add(router, service)
     app.include_router(router)
 
@@ -126,3 +126,18 @@ def _add_tasks(router: APIRouter, service: Service) -> None:
     @router.get("/measurement")
     def get_measurement() -> schemas.Measurement:
         return service.measurement()
+
+
+def _add_migration(router: APIRouter, service: Service) -> None:
+    @router.get("/migration")
+    def get_migration() -> schemas.MigrationInfo:
+        return service.migration().info()
+
+    @router.post("/migration/builds", status_code=202)
+    def build_replacements() -> schemas.Builds:
+        service.migration().build()
+        return service.library().builds()
+
+    @router.delete("/migration/files")
+    def delete_old_files() -> schemas.Removed:
+        return schemas.Removed(removed=service.migration().delete())

@@ -164,10 +164,29 @@ class ProblemInfo(BaseModel):
 class DiagnosisInfo(BaseModel):
     ok: bool
     problems: list[ProblemInfo]
+    warnings: list[ProblemInfo]  # engines run in spite of these
     facts: list[list[str]]
     bug_report: str
     command: str
     may_install: bool
+
+
+class OfferInfo(BaseModel):
+    """A shared engine in place of one or more of NVIDIA's."""
+
+    family: str
+    ranges: Ranges
+    checkpoints: list[str]
+    engine: str | None  # its id, once it is built
+
+
+class MigrationInfo(BaseModel):
+    folder: str
+    offers: list[OfferInfo]
+    unmatched: list[str]  # its engines for which there is no offer
+    missing: list[str]  # in its index, but not on the disk
+    files: list[str]
+    bytes: int
 
 
 class Removed(BaseModel):

@@ -28,6 +28,7 @@ from .tasks import Task, Tasks
 
 if TYPE_CHECKING:
     from .library import Library
+    from .migration import Migration
     from .status import Observer
 
 OFF = "TensorRT is switched off in Settings."
@@ -44,6 +45,12 @@ class Service:
     def library(self) -> Library:
         """Raises `UnavailableError` where not even a build is possible."""
         return self._started()[0]
+
+    def migration(self) -> Migration:
+        library = self.library()  # first: it says so where onnx cannot be imported
+        from .migration import Migration
+
+        return Migration(self.host, library)
 
     def status(self) -> Status:
         checkpoint = catalogue.selected(self.host)
@@ -93,6 +100,7 @@ class Service:
         return DiagnosisInfo(
             ok=diagnosis.ok,
             problems=[ProblemInfo(**asdict(problem)) for problem in diagnosis.problems],
+            warnings=[ProblemInfo(**asdict(warning)) for warning in diagnosis.warnings],
             facts=[list(fact) for fact in diagnosis.facts()],
             bug_report=diagnosis.bug_report(),
             command=install_command(),

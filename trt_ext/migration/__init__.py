@@ -1,0 +1,1 @@
+"""Moving over from NVIDIA's Stable-Diffusion-WebUI-TensorRT."""
