@@ -26,17 +26,17 @@ def main() -> None:
     print(f"From the file to {len(models)} pieces of ONNX: {seconds:.2f} s, in a process of {memory / 2**20:.0f} MiB")
 
     from trt_ext.cli.pytorch import empty_unet  # only now, so that torch is no part of the memory above
-    from trt_ext.engines.binding import Binding
-    from trt_ext.hosts.diffusers import _RULES
+    from trt_ext.hosts.diffusers.rules import rules_for
     from trt_ext.networks.diffusers_config import config_for
     from trt_ext.swap.watch import Watch
+    from trt_ext.swap.weights import Network
 
-    watch = Watch(empty_unet(config_for(architecture)), _RULES)
+    watch = Watch(empty_unet(config_for(architecture)), rules_for(lambda: 1))
 
     def look() -> object:
-        weights = watch.look()
-        assert isinstance(weights, dict)
-        return Binding(weights).layout
+        network = watch.look()
+        assert isinstance(network, Network)
+        return network.layout
 
     print(f"The look at modules and addresses: {1000 * min(timeit.repeat(look, number=1, repeat=200)):.2f} ms at best")
 

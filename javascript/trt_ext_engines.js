@@ -3,7 +3,11 @@
 (() => {
     const {api, button, bytes, covers, el, mayBuild, pixels, shownCheckpoint, state, t, table, views} = trtExt;
 
-    trtExt.kind = ({family, baked_from: name}) => (name ? `${t("Baked")}: ${name}` : `${t("Shared")}: ${family}`);
+    trtExt.kind = ({family, purpose, baked_from: name}) => {
+        const words = {"ControlNet model": t("ControlNet model"), "Tiling": t("Tiling")};
+        const kind = name ? `${t("Baked")}: ${name}` : `${t("Shared")}: ${family}`;
+        return [kind, ...purpose.map(use => words[use] ?? use)].join(" · ");
+    };
 
     function speed({speeds}) {
         if (!speeds.length) return el("span.note", {}, t("Not measured yet"));

@@ -11,7 +11,7 @@ import safetensors.numpy
 import tiny
 import torch
 from diffusers.models.attention_processor import AttnProcessor2_0
-from peft import LoraConfig
+from tiny import assert_on_engine, on_pytorch
 
 import trt_ext
 from trt_ext.cli.pytorch import Inputs
@@ -33,20 +33,6 @@ def swap(unet, runner, common_cache):
     tiny.engine_for(unet, common_cache, runner=runner)
     with tiny.swapped(unet, common_cache, runner) as acceleration:
         yield acceleration
-
-
-def on_pytorch(unet, inputs, **more):
-    with torch.no_grad():
-        arguments = (inputs.sample, inputs.timesteps, inputs.context)
-        return type(unet).forward(unet, *arguments, added_cond_kwargs=inputs.added, **more).sample
-
-
-def assert_on_engine(swap, unet, runner, shape=tiny.SHAPE):
-    inputs = Inputs.random(unet, shape)
-    result = inputs.through(unet)
-    assert (swap.runner, swap.reason) == (runner, None)
-    assert relative_error(result, on_pytorch(unet, inputs)) < tiny.TOLERANCE[runner]
-    return result
 
 
 def test_a_pipeline_makes_the_same_picture_and_can_be_undone(runner, tmp_path):
@@ -114,24 +100,9 @@ def override(unet):
     return lambda: setattr(unet.conv_in, "forward", original)
 
 
-def tiling(unet):
-    unet.conv_in.padding_mode = "circular"
-    return lambda: setattr(unet.conv_in, "padding_mode", "zeros")
-
-
-def freeu(unet):
-    unet.enable_freeu(0.9, 0.2, 1.2, 1.4)
-    return unet.disable_freeu
-
-
 def processor(unet):
     unet.set_attn_processor(OwnProcessor())
     return lambda: unet.set_attn_processor(AttnProcessor2_0())
-
-
-def lora(unet):
-    unet.add_adapter(LoraConfig(r=2, target_modules=["to_q"], init_lora_weights=False))
-    return lambda: (unet.fuse_lora(), unet.unload_lora())
 
 
 def setting(path, name, value):
@@ -158,10 +129,8 @@ PATCHES = {
     hook: "conv_out has a hook",
     global_hook: "hook on every module",
     override: "conv_in has its forward replaced",
-    tiling: "circular padding",
-    freeu: "FreeU",
+    setting("conv_in", "padding_mode", "circular"): "pad with circular and zeros",
     processor: "OwnProcessor",
-    lora: "LoRA that is not fused",
     setting("", "conv_act", torch.nn.ReLU()): "conv_act has the class ReLU",
 }
 
@@ -188,16 +157,7 @@ def test_arguments_that_the_engine_would_ignore_run_on_pytorch(swap, unet, caplo
     assert caplog.text.count("It has encoder_attention_mask") == 1
     sample = inputs.sample.requires_grad_()
     assert unet(sample, 500, inputs.context, added_cond_kwargs=inputs.added).sample.requires_grad
-    assert "needs gradients" in swap.reason
-
-
-def test_a_lora_keeps_its_scale_on_pytorch(swap, unet):
-    lora(unet)
-    inputs, scale = Inputs.random(unet, tiny.SHAPE), {"cross_attention_kwargs": {"scale": 0.2}}
-    with torch.no_grad():
-        result = unet(inputs.sample, inputs.timesteps, inputs.context, added_cond_kwargs=inputs.added, **scale).sample
-    assert torch.equal(result, on_pytorch(unet, inputs, **scale))
-    assert not torch.equal(result, on_pytorch(unet, inputs))
+    assert "gradients to compute" in swap.reason
 
 
 def test_a_copy_of_the_unet_runs_its_own_weights(swap, unet, runner):

@@ -1,5 +1,6 @@
 """Small UNets in the layout of each family, as diffusers builds them."""
 
+import copy
 import json
 import string
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from safetensors.torch import save_file
 
-from trt_ext.cli.pytorch import placement, random_unet, weights_of
+from trt_ext.cli.pytorch import Inputs, placement, random_unet, weights_of
 from trt_ext.engines.cache import EngineCache, Weights
 from trt_ext.engines.profile import Profile, Range, Shape
 from trt_ext.engines.recipes import UNetRecipe
@@ -16,6 +17,7 @@ from trt_ext.hosts.diffusers import Acceleration
 from trt_ext.networks import layers
 from trt_ext.networks.live import recognise_module
 from trt_ext.networks.unet import _UNet
+from trt_ext.swap.check import relative_error
 
 DOWN, CROSS_DOWN, UP, CROSS_UP = "DownBlock2D", "CrossAttnDownBlock2D", "UpBlock2D", "CrossAttnUpBlock2D"
 SD1 = {"block_out_channels": (32, 64, 64, 64), "attention_head_dim": 4, "cross_attention_dim": 24, "norm_num_groups": 8}
@@ -76,9 +78,26 @@ def engine_for(module, folder, profile=DYNAMIC, runner="onnxruntime", baked=Fals
     return EngineCache(folder).build(architecture, profile, Toolchain.current(runner), bake, control)
 
 
-def swapped(module, folder, runner):
-    """`accelerate` without building, and with speed left out of it, so that a busy GPU changes no result."""
-    return Acceleration(module, EngineCache(folder), runner, baked=False, build=False, insist=True)
+def swapped(module, folder, runner, build=False, baked=False):
+    """`accelerate` with speed left out of it, so that a busy GPU changes no result."""
+    return Acceleration(module, EngineCache(folder), runner, baked, build, insist=True)
+
+
+def on_pytorch(module, inputs, **more):
+    """The UNet's own result, whatever has replaced its forward."""
+    with torch.no_grad():
+        arguments = (inputs.sample, inputs.timesteps, inputs.context)
+        return type(module).forward(module, *arguments, added_cond_kwargs=inputs.added, **more).sample
+
+
+def assert_on_engine(swap, module, runner, shape=SHAPE, inputs=None, **more):
+    """`more` may hold lists, which the UNet uses up."""
+    inputs, copies = inputs or Inputs.random(module, shape), {name: copy.copy(value) for name, value in more.items()}
+    with torch.no_grad():
+        result = module(*inputs[:3], added_cond_kwargs=inputs.added, **copies).sample
+    assert (swap.runner, swap.reason) == (runner, None)
+    assert relative_error(result, on_pytorch(module, inputs, **more)) < TOLERANCE[runner]
+    return result
 
 
 def save_listing(path, shapes):

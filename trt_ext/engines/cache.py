@@ -24,8 +24,9 @@ from filelock import FileLock, Timeout
 
 from ..errors import CacheError, EngineError, ProfileError
 from ..files import replacing
-from ..networks.architecture import Architecture
+from ..networks.architecture import Architecture, with_features
 from ..networks.checkpoint import Checkpoint
+from ..networks.features import Features, purpose
 from ..networks.recognise import family
 from .archive import EngineFile
 from .jobs import WORK_PREFIX, Control, Progress, run_build
@@ -81,6 +82,9 @@ class Entry:
     checkpoint: str | None  # their name at the time
     created: float
     build_seconds: float
+    network: str
+    features: Features
+    plain: str  # the architecture's id without the features
 
     @property
     def id(self) -> str:
@@ -89,6 +93,11 @@ class Entry:
     @property
     def kind(self) -> str:
         return "baked" if self.fingerprint else "shared"
+
+    @property
+    def purpose(self) -> list[str]:
+        """What it is for, beyond a plain UNet."""
+        return purpose(self.network, self.features)
 
     @property
     def bytes(self) -> int:
@@ -137,7 +146,7 @@ class EngineCache:
 
     def serving(self, architecture: Architecture, weights: Weights) -> list[Entry]:
         """The engines for a checkpoint, stale ones included. Its weights are read only if a baked one might fit."""
-        entries = [entry for entry in self.entries() if entry.architecture == architecture.id]
+        entries = [entry for entry in self.entries() if entry.plain == architecture.id]
         return [e for e in entries if not e.fingerprint or e.fingerprint == weights.fingerprint(e.toolchain.dtype)]
 
     def find(self, architecture: Architecture, profile: Profile, toolchain: Toolchain) -> Entry | None:
@@ -172,7 +181,8 @@ class EngineCache:
             run_build(recipe, path, control, device, partial(bake.arrays, toolchain.dtype) if bake else None)
             name, seconds = bake.name if bake else None, round(time.time() - started, 1)
             entry = Entry(
-                path, architecture.id, family(architecture), profile, toolchain, baked, name, started, seconds
+                *(path, architecture.id, family(architecture), profile, toolchain, baked, name, started, seconds),
+                *(architecture.network, architecture.features, with_features(architecture, Features()).id),
             )
             with replacing(path.with_suffix(".json")) as draft:  # last: from here on the engine is listed
                 draft.write_text(json.dumps(entry.metadata(), indent=1), encoding="utf-8")
@@ -239,6 +249,9 @@ def _read_entry(path: Path) -> Entry | None:
             data["checkpoint"],
             float(data["created"]),
             float(data["build_seconds"]),
+            data.get("network", "unet"),
+            Features.from_json(data.get("features", {})),
+            data.get("plain", data["architecture"]),
         )
     except FileNotFoundError:
         return None

@@ -12,8 +12,8 @@ from onnx import numpy_helper
 from ..networks import pieces
 from ..networks.architecture import Architecture
 from ..networks.graph import Dim, Graph
+from ..networks.graphs import graph_of
 from ..networks.onnx_file import to_model
-from ..networks.unet import unet_graph
 from ..runtime.gpu import gpu
 from . import archive
 from .jobs import Progress
@@ -36,7 +36,7 @@ class UNetRecipe:
 
     def write(self, path: Path, progress: Progress) -> None:
         progress("graph", 0)
-        graph = unet_graph(self.architecture, self.toolchain.dtype)
+        graph = graph_of(self.architecture, self.toolchain.dtype)
         parts = list(pieces.cut(graph))
 
         def weight(key: str) -> np.ndarray:

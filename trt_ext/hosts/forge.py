@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import sys
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from modules import sd_models, sd_samplers_common
+from torch import Tensor
 from torch.nn import Module
 
+from ..swap.additions import Additions
 from ..swap.reasons import Reason, Why
 from ..swap.watch import Rules
-from .ldm import Adapter, first_used, foreign_class
+from ..swap.weights import Derivation, Network
+from . import forge_patches
+from .ldm import Adapter, Forward, Given, first_used, foreign_class
 
 # Entries of transformer_options that describe the call and change nothing in it.
 _DESCRIPTIVE = {
@@ -19,21 +25,54 @@ _DESCRIPTIVE = {
     *("sigmas", "sample_sigmas", "sampling_sigmas"),
     *("original_shape", "transformer_index", "block", "block_index"),
 }
-_UNMERGED = ("forge_online_loras", "weight_function", "bias_function")
+_UNMERGED = ("forge_online_loras", "weight_function", "bias_function", "scale_weight")
+
+
+def _is_scale(name: str) -> bool:
+    return name.endswith(".scale_weight")
 
 
 def _objection(module: Module) -> str | None:
-    if any(getattr(module, name, None) for name in _UNMERGED):
-        return "a LoRA that is not merged into its weights"
-    if getattr(module, "scale_weight", None) is not None:
-        return "scaled fp8 weights"
+    if getattr(module, "scale_weight", None) is not None and hasattr(module, "weight_function"):
+        return "scaled fp8 weights"  # only Forge itself gives them out scaled
+    is_matrix = getattr(getattr(module, "weight", None), "ndim", 0) > 1
+    if not is_matrix and any(_derivation(module, leaf) for leaf in ("weight", "bias")):
+        return "a LoRA that is not merged into its weights"  # whether a norm applies one depends on the host
     return foreign_class(module, ("backend.", "ldm_patched."))
 
 
+def _derivation(layer: Module, leaf: str) -> Derivation | None:
+    is_scaled = leaf == "weight" and getattr(layer, "scale_weight", None) is not None
+    if (
+        is_scaled
+        or leaf in (getattr(layer, "forge_online_loras", None) or ())
+        or getattr(layer, f"{leaf}_function", None)
+    ):
+        return partial(_effective, layer, leaf)
+    return None
+
+
+def _effective(layer: Any, leaf: str) -> Tensor:
+    """What the layer works out for itself at each run."""
+    stored = getattr(layer, leaf)
+    dtype = torch.float16 if stored.is_cuda else torch.float32
+    if not hasattr(layer, f"{leaf}_function"):
+        cast = {"dtype": dtype, "copy": True}
+        return sys.modules["backend.operations"].get_weight_and_bias(layer, cast, cast)[leaf == "bias"]
+    value = stored.to(dtype, copy=True)
+    for function in getattr(layer, f"{leaf}_function"):
+        value = function(value)
+    return value
+
+
 class Forge(Adapter):
+    def __init__(self, extensions: Path) -> None:
+        super().__init__(extensions)
+        self._images = forge_patches.ImagePrompts()
+
     @property
     def rules(self) -> Rules:
-        return Rules(_objection, self._extension_of, watched=(*_UNMERGED, "scale_weight"))
+        return Rules(_objection, self._extension_of, _UNMERGED, aside=_is_scale, derivation=_derivation)
 
     def unet(self) -> Module | None:
         return getattr(getattr(_patcher(), "model", None), "diffusion_model", None)
@@ -43,15 +82,44 @@ class Forge(Adapter):
         chosen = (getattr(sys.modules.get(home), name, None) for home, name in homes.items())
         return getattr(next(filter(None, chosen), None), "__name__", "unknown attention")
 
-    def obstacle(self, unet: Module, extras: dict[str, Any]) -> Reason | None:
-        if first_used({"control": extras.get("control")}):
-            return Reason(Why.FEATURE, "It has a ControlNet or T2I-Adapter.")
-        options = {
-            key: value for key, value in extras.get("transformer_options", {}).items() if key not in _DESCRIPTIVE
+    def end_pass(self) -> None:
+        self._images = forge_patches.ImagePrompts()
+
+    def controlnets(self, forward: Forward) -> list[Module]:
+        unit, models = getattr(_patcher(), "controlnet_linked_list", None), []
+        while unit is not None:
+            models.append(getattr(unit, "control_model", None))  # a T2I-Adapter, which runs once a pass, has none
+            unit = unit.previous_controlnet
+        return [model for model in models if isinstance(model, Module)]
+
+    def obstacle(self, unet: Module, extras: Given) -> Reason | None:
+        options = extras.get("transformer_options", {})
+        patches, replaced = dict(options.get("patches", {})), dict(options.get("patches_replace", {}))
+        joins, attentions = patches.get("output_block_patch", ()), replaced.get("attn2", {}).values()
+        if len(joins) == 1 and forge_patches.is_freeu(joins[0]) and not self._extension_of(joins[0]):
+            del patches["output_block_patch"]
+        if all(forge_patches.is_image_attention(p) and not self._extension_of(p.__call__) for p in attentions):
+            replaced.pop("attn2", None)
+        unknown = {
+            **patches,
+            **{f"a replacement of {name}": value for name, value in replaced.items()},
+            **{
+                key: value for key, value in options.items() if key not in (*_DESCRIPTIVE, "patches", "patches_replace")
+            },
+            **{
+                key: value
+                for key, value in extras.items()
+                if key not in ("transformer_options", "control", "control_model")
+            },
         }
-        others = {key: value for key, value in extras.items() if key not in ("transformer_options", "control_model")}
-        name = first_used(options.get("patches", {})) or first_used(options) or first_used(others)
-        return Reason(Why.FEATURE, f"It has {name}.") if name else None
+        return Reason(Why.FEATURE, f"It has {name}.") if (name := first_used(unknown)) else None
+
+    def add_features(self, additions: Additions, network: Network, given: Given) -> None:
+        options, architecture = given.get("transformer_options", {}), network.architecture
+        forge_patches.add_control(additions, given.get("control") or {})
+        for patch in options.get("patches", {}).get("output_block_patch", ()):
+            additions.add_freeu(forge_patches.freeu_strengths(architecture, patch, options))
+        additions.add_image_prompts(self._images.packed(architecture, given["x"], options))
 
     def weights_mark(self, unet: Module, device: torch.device) -> object:
         """LoRAs are merged before a pass begins. Neo's fast refiner overwrites the weights within one."""

@@ -1,4 +1,4 @@
-"""What the four WebUIs have in common: the LDM UNet, and one way of calling it."""
+"""What the four WebUIs have in common: the LDM UNet and ControlNet, and one way of calling each."""
 
 from __future__ import annotations
 
@@ -12,11 +12,20 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from ..networks.architecture import Architecture
+from ..networks.controlnet import GUIDE
+from ..swap.additions import Additions
 from ..swap.call import Call
-from ..swap.reasons import Reason, Why
+from ..swap.reasons import Reason, unusable
 from ..swap.watch import TORCH_LAYERS, Rules
+from ..swap.weights import Network
 
-_ARGUMENTS = ("x", "timesteps", "context", "y", "control", "transformer_options")
+_UNET_ARGUMENTS = ("x", "timesteps", "context", "y", "control", "transformer_options")
+_CONTROLNET_ARGUMENTS = ("x", "hint", "timesteps", "context", "y")
+
+Forward = Callable[..., Any]
+Given = dict[str, Any]  # a call's arguments, by name
+Run = Callable[[Call, Architecture], Any]  # gives the call's result, from an engine or from PyTorch
 
 
 class Adapter(ABC):
@@ -42,22 +51,64 @@ class Adapter(ABC):
         """Makes the weights those that PyTorch would compute with. The mark changes when the host rewrites them."""
 
     @abstractmethod
-    def obstacle(self, unet: Module, extras: dict[str, Any]) -> Reason | None:
+    def obstacle(self, unet: Module, extras: Given) -> Reason | None:
         """What the engine would ignore in the host's state, or in a call's arguments beyond its tensors."""
 
     def begin_pass(self) -> Reason | None:
         """What the engine would ignore throughout the pass that is starting."""
         return None
 
-    def call(self, unet: Module, forward: Callable[..., Tensor], args: Any, kwargs: Any) -> Call | Reason:
-        given = dict(zip(_ARGUMENTS, args, strict=False), **kwargs)
-        sample, timesteps, context, y = (given.pop(name, None) for name in _ARGUMENTS[:4])
-        if reason := self.obstacle(unet, given):
-            return reason
-        if not all(isinstance(value, Tensor) for value in (sample, timesteps, context)):
-            return Reason(Why.FEATURE, "Its prompt is not one tensor.")
-        rest = {"context": context, **({} if y is None else {"y": y}), **given}
-        return Call(sample, timesteps, context, y, partial(forward, **rest))
+    def end_pass(self) -> None:  # noqa: B027 (a host need keep nothing)
+        """Drops what was kept for the pass."""
+
+    def knows_forward(self, forward: Forward) -> bool:
+        """Whether `call_unet` can work through this replacement of the UNet's forward."""
+        return False
+
+    def controlnets(self, forward: Forward) -> list[Module]:
+        """Those of the pass that is starting. `forward` is the UNet's."""
+        return []
+
+    def add_features(self, additions: Additions, network: Network, given: Given) -> None:  # noqa: B027 (none by default)
+        """Raises `Refused` for one that the engine cannot take."""
+
+    def call_unet(self, network: Network, forward: Forward, given: Given, run: Run) -> Any:
+        """Raises `Refused`, before anything has run, for a call that only `forward` can make."""
+
+        def pytorch(sample: Tensor, timesteps: Tensor) -> Tensor:
+            rest = {name: value for name, value in given.items() if name not in ("x", "timesteps")}
+            if rest.get("control"):  # the UNet uses its lists up
+                rest["control"] = {place: list(residuals) for place, residuals in rest["control"].items()}
+            return forward(sample, timesteps, **rest)
+
+        additions, call = Additions(network.architecture), _call(given, given.get("y"), pytorch)
+        self.add_features(additions, network, given)
+        return run(call._replace(more=additions.tensors), additions.architecture)
+
+    def controlnet_rules(self, controlnet: Module) -> Rules:
+        """Its own class may come from an extension; what it is made of may not."""
+        rules, kind = self.rules, type(controlnet)
+        return rules._replace(
+            objection=lambda module: None if type(module) is kind else rules.objection(module),
+            foreign_code=lambda code: None if _is_from(code, kind) else rules.foreign_code(code),
+            aside=lambda name: name.startswith("input_hint_block") or rules.aside(name),
+        )
+
+    def call_controlnet(self, controlnet: Any, network: Network, forward: Forward, given: Given, run: Run) -> Any:
+        """Raises `Refused` as `call_unet` does."""
+        by_place = "out_middle" in type(controlnet).forward.__code__.co_varnames  # reForge's answers with a dictionary
+
+        def pytorch(sample: Tensor, timesteps: Tensor) -> list[Tensor]:
+            result = forward(**given | {"x": sample, "timesteps": timesteps})
+            return [*result["output"], *result["middle"]] if by_place else result
+
+        known = (*_CONTROLNET_ARGUMENTS, "control_type")  # only a Union model, which never gets here, reads the last
+        if name := first_used({name: value for name, value in given.items() if name not in known}):
+            raise unusable(name)
+        call = _call(given, given.get("y") if network.architecture.y_channels else None, pytorch)
+        guide = controlnet.input_hint_block(given["hint"].to(call.sample.dtype), None, None)
+        *skips, middle = result = run(call._replace(more={GUIDE: guide}), network.architecture)
+        return {"middle": [middle], "output": skips} if by_place else result
 
     def _extension_of(self, function: Any) -> str | None:
         while isinstance(function, partial):
@@ -66,6 +117,29 @@ class Adapter(ABC):
         if not file.is_relative_to(self._extensions):
             return None
         return f"the extension {file.relative_to(self._extensions).parts[0]}"
+
+
+def unet_arguments(args: Any, kwargs: Any) -> Given:
+    return dict(zip(_UNET_ARGUMENTS, args, strict=False), **kwargs)
+
+
+def controlnet_arguments(args: Any, kwargs: Any) -> Given:
+    return dict(zip(_CONTROLNET_ARGUMENTS, args, strict=False), **kwargs)
+
+
+def extras_of(given: Given) -> Given:
+    """A UNet call's arguments beyond its tensors."""
+    return {name: value for name, value in given.items() if name not in _UNET_ARGUMENTS[:4]}
+
+
+def _call(given: Given, y: Tensor | None, pytorch: Forward) -> Call:
+    if not all(isinstance(given.get(name), Tensor) for name in ("x", "timesteps", "context")):
+        raise unusable("a prompt that is not one tensor")
+    return Call(given["x"], given["timesteps"], given["context"], y, pytorch)
+
+
+def _is_from(function: Any, kind: type) -> bool:
+    return function.__module__ == kind.__module__ and function.__qualname__.startswith(kind.__qualname__)
 
 
 def foreign_class(module: Module, packages: tuple[str, ...]) -> str | None:

@@ -1,12 +1,14 @@
-"""The description of a UNet: all that its graph depends on, and nothing about its weights' values."""
+"""The description of a UNet or ControlNet: all that its graph depends on, and nothing about its weights' values."""
 
 from __future__ import annotations
 
 import hashlib
 import json
-from dataclasses import dataclass, fields, is_dataclass
-from functools import cached_property
+from dataclasses import dataclass, fields, is_dataclass, replace
+from functools import cached_property, lru_cache
 from typing import Any, Literal
+
+from .features import Features
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Architecture:
     out_channels: int
     base_channels: int
     time_channels: int
-    context_channels: int
+    context_channels: int  # 0 for a ControlNet without attention
     y_channels: int  # 0 where the UNet takes no `y`
     encoder: tuple[Block, ...]  # input_blocks, less the first convolution
     middle: Block
@@ -40,6 +42,8 @@ class Architecture:
     # At an odd size the upsampled map is one too large. diffusers and the Forges trim it before the
     # convolution that follows, A1111 after it, which changes the last row and column.
     trims_after_conv: bool = False
+    network: Literal["unet", "controlnet"] = "unet"  # a ControlNet has no decoder and no `out_channels`
+    features: Features = Features()  # noqa: RUF009 (it is frozen)
 
     @cached_property
     def id(self) -> str:
@@ -49,6 +53,28 @@ class Architecture:
     @property
     def layers(self) -> list[Layer]:
         return [layer for block in (*self.encoder, self.middle, *self.decoder) for layer in block]
+
+    @cached_property
+    def skips(self) -> list[tuple[int, int]]:
+        """The channels of each input block's output, and how often its sides have been halved."""
+        skips = [(self.base_channels, 0)]
+        for block in self.encoder:
+            skips.append((block[-1].channels, skips[-1][1] + sum(layer.kind == "down" for layer in block)))
+        return skips
+
+    @cached_property
+    def transformer_blocks(self) -> dict[str, int]:
+        """The channels of each, by key, in forward order."""
+        return {
+            f"{layer.key}.transformer_blocks.{index}": layer.channels
+            for layer in self.layers
+            for index in range(layer.depth)
+        }
+
+
+@lru_cache(maxsize=64)  # each call asks, and a new object would work out its id again
+def with_features(architecture: Architecture, features: Features) -> Architecture:
+    return replace(architecture, features=features)
 
 
 def _essentials(value: Any) -> Any:

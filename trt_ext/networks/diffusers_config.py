@@ -12,7 +12,7 @@ from .recognise import SUPPORTED, Settings
 
 # Options that change the arithmetic and leave no trace in the tensors, with the values that our graph computes.
 _ALLOWED: dict[str, tuple[Any, ...]] = {
-    "_class_name": ("UNet2DConditionModel", "FlaxUNet2DConditionModel"),
+    "_class_name": ("UNet2DConditionModel", "FlaxUNet2DConditionModel", "ControlNetModel"),
     "act_fn": ("silu", "swish"),
     "addition_embed_type": (None, "text_time"),
     "attention_type": ("default",),
@@ -21,8 +21,10 @@ _ALLOWED: dict[str, tuple[Any, ...]] = {
     "down_block_types": ("CrossAttnDownBlock2D", "DownBlock2D"),
     "downsample_padding": (1,),
     "dual_cross_attention": (False,),
+    "encoder_hid_dim_type": (None, "ip_image_proj"),
     "flip_sin_to_cos": (True,),
     "freq_shift": (0,),
+    "global_pool_conditions": (False,),
     "mid_block_scale_factor": (1,),
     "mid_block_type": ("UNetMidBlock2DCrossAttn", "UNetMidBlock2D", None),
     "only_cross_attention": (False,),

@@ -79,10 +79,18 @@ class Graph:
     def cast(self, value: str, dtype: str) -> str:
         return self.op("Cast", value, to=dtype)
 
-    def cut(self, value: str, shape: Shape) -> str:
-        """Ends a piece here. Of the values made since the last cut, only `value` may be used after it."""
-        self.types[value] = TensorType(self.dtype, shape)
+    def keep(self, value: str, shape: Shape, dtype: str | None = None) -> str:
+        """Lets later pieces use `value`. They cannot see the others that are made in this one."""
+        self.types[value] = TensorType(dtype or self.dtype, shape)
+        return value
+
+    def end_piece(self) -> None:
         self.cuts.append(len(self.nodes))
+
+    def cut(self, value: str, shape: Shape) -> str:
+        """Keeps `value`, and ends the piece."""
+        self.keep(value, shape)
+        self.end_piece()
         return value
 
     def output(self, name: str, value: str, shape: Shape) -> None:

@@ -36,10 +36,16 @@ def pointwise(g: Graph, x: str, key: str, inputs: int, outputs: int) -> str:
     return g.op("Add", x, g.weight(f"{key}.bias", outputs))
 
 
-def conv(g: Graph, x: str, key: str, inputs: int, outputs: int, size: int = 3, stride: int = 1) -> str:
+def conv(g: Graph, x: str, key: str, inputs: int, outputs: int, size: int, stride: int, circular: bool) -> str:
     weight = g.weight(f"{key}.weight", outputs, inputs, size, size)
-    bias = g.weight(f"{key}.bias", outputs)
-    return g.op("Conv", x, weight, bias, kernel_shape=[size] * 2, pads=[size // 2] * 4, strides=[stride] * 2)
+    bias, border = g.weight(f"{key}.bias", outputs), size // 2
+    if circular and border:
+        x, border = g.op("Pad", x, g.ints(*[0, 0, border, border] * 2), mode="wrap"), 0
+    return g.op("Conv", x, weight, bias, kernel_shape=[size] * 2, pads=[border] * 4, strides=[stride] * 2)
+
+
+def part(g: Graph, x: str, axis: int, start: int, length: int) -> str:
+    return g.op("Slice", x, g.ints(start), g.ints(start + length), g.ints(axis))
 
 
 def double(g: Graph, x: str) -> str:

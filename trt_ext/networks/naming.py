@@ -14,6 +14,8 @@ _OUTER = {
     "conv_norm_out": "out.0",
     "conv_out": "out.2",
     "mid_block.attentions.0": "middle_block.1",
+    "controlnet_down_blocks": "zero_convs",
+    "controlnet_mid_block": "middle_block_out",
 }
 _RES = {
     "norm1": "in_layers.0",
@@ -42,6 +44,8 @@ def ldm_keys(names: Collection[str]) -> dict[str, str]:
             rest = f".{_RES.get(part, part)}{dot}{tail}"
         elif ".downsamplers." in module:
             rest = rest.replace(".conv.", ".op.")
+        elif module.startswith("controlnet_"):
+            rest = re.sub(r"\.(weight|bias)$", r".0.\1", rest)
         keys[name] = modules[module] + rest if module in modules else name
     return keys
 

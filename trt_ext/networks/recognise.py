@@ -1,4 +1,4 @@
-"""Reads a UNet's architecture off the shapes of its tensors."""
+"""Reads a UNet's or ControlNet's architecture off the shapes of its tensors."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..errors import ModelError
 from .architecture import Architecture, Block, Layer
-from .unet import unet_graph
+from .graphs import interface_of
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -26,6 +26,7 @@ _FAMILIES = {
     (320, 768): _Family("sd1", lambda channels: 8),
     (320, 1024): _Family("sd2", lambda channels: channels // 64),
     (320, 2048): _Family("sdxl", lambda channels: channels // 64),
+    (320, 0): _Family("sdxl", lambda channels: 0),  # its small ControlNets
     (384, 1280): _Family("sdxl-refiner", lambda channels: channels // 64),
 }
 
@@ -48,16 +49,19 @@ def family(architecture: Architecture) -> str:
 def recognise(shapes: Shapes, settings: Settings | None = None) -> Architecture:
     """The architecture whose graph uses exactly these tensors, given under their LDM keys."""
     architecture = _Reader(shapes, settings).architecture()
-    _check_levels(architecture)
+    if architecture.network == "unet":
+        _check_levels(architecture)
     if architecture.groups < 1 or architecture.base_channels % architecture.groups:
         raise _unknown(f"its {architecture.base_channels} channels do not divide into {architecture.groups} groups")
-    graph = unet_graph(architecture, "float16")
-    for key in graph.weights:
+    weights = interface_of(architecture).weights
+    for key, (_, shape) in weights.items():
         if key not in shapes:
             raise _incomplete(key)
-        if shapes[key] != graph.types[key].shape:
-            raise _unknown(f"its tensor {key} has shape {shapes[key]} where {graph.types[key].shape} fits the rest")
-    if extra := sorted(shapes.keys() - set(graph.weights)):
+        if shapes[key] != shape:
+            raise _unknown(f"its tensor {key} has shape {shapes[key]} where {shape} fits the rest")
+    if extra := sorted(shapes.keys() - weights.keys()):
+        if architecture.network == "controlnet":
+            raise ModelError(f"It has tensors that we would ignore, such as {extra[0]}, as Union and Control-LoRA do.")
         raise _unknown(f"it has {len(extra)} tensors that we would ignore, such as {extra[0]}")
     return architecture
 
@@ -72,11 +76,8 @@ def _incomplete(key: str) -> ModelError:
 
 def _check_levels(architecture: Architecture) -> None:
     """Each decoder block must meet a skip of its own resolution."""
-    skips, level = [0], 0
-    for block in architecture.encoder:
-        level += sum(layer.kind == "down" for layer in block)
-        skips.append(level)
-    met = []
+    skips = [level for _, level in architecture.skips]
+    level, met = skips[-1], []
     for block in architecture.decoder:
         met.append(level)
         level -= sum(layer.kind == "up" for layer in block)
@@ -90,9 +91,10 @@ class _Reader:
         self.shapes, self.settings = shapes, settings
         self.base = self.size("input_blocks.0.0.weight", 0)
         prompt_key = next((key for key in shapes if key.endswith(".attn2.to_k.weight")), None)
-        if prompt_key is None:
+        self.is_controlnet = "middle_block_out.0.weight" in shapes and "out.2.weight" not in shapes
+        if prompt_key is None and not self.is_controlnet:
             raise _unknown("it has no attention to a prompt")
-        self.context = self.size(prompt_key, 1)
+        self.context = self.size(prompt_key, 1) if prompt_key else 0
 
     def size(self, key: str, axis: int) -> int:
         if len(self.shapes.get(key, ())) <= axis:
@@ -103,7 +105,7 @@ class _Reader:
         settings = self.settings or Settings({})
         return Architecture(
             in_channels=self.size("input_blocks.0.0.weight", 1),
-            out_channels=self.size("out.2.weight", 0),
+            out_channels=0 if self.is_controlnet else self.size("out.2.weight", 0),
             base_channels=self.base,
             time_channels=self.size("time_embed.0.weight", 0),
             context_channels=self.context,
@@ -113,7 +115,8 @@ class _Reader:
             decoder=tuple(takewhile(bool, (self.block(f"output_blocks.{index}") for index in count()))),
             groups=settings.groups,
             epsilon=settings.epsilon,
-            trims_after_conv=settings.trims_after_conv,
+            trims_after_conv=settings.trims_after_conv and not self.is_controlnet,
+            network="controlnet" if self.is_controlnet else "unet",
         )
 
     def block(self, key: str) -> Block:
@@ -132,7 +135,8 @@ class _Reader:
         if (weight := f"{key}.proj_in.weight") in self.shapes:
             channels = self.size(weight, 0)
             depth = next(n for n in count() if f"{key}.transformer_blocks.{n}.attn1.to_q.weight" not in self.shapes)
-            return Layer("transformer", key, channels, depth, self.heads(key, channels), len(self.shapes[weight]) == 2)
+            heads = self.heads(key, channels) if depth else 0
+            return Layer("transformer", key, channels, depth, heads, len(self.shapes[weight]) == 2)
         return None
 
     def heads(self, key: str, channels: int) -> int:

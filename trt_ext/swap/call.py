@@ -1,14 +1,19 @@
-"""One UNet call, as a host's adapter hands it over."""
+"""One call of a UNet or ControlNet, as a host's adapter hands it over."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ..engines.profile import Shape
 from ..networks.architecture import Architecture
+from ..networks.graphs import interface_of
+from .reasons import unusable
+
+Result = Tensor | list[Tensor]  # a UNet's prediction, or a ControlNet's residuals in the order of its graph
 
 
 class Call(NamedTuple):
@@ -16,7 +21,8 @@ class Call(NamedTuple):
     timesteps: Tensor  # one for each row
     context: Tensor
     y: Tensor | None
-    pytorch: Callable[[Tensor, Tensor], Tensor]  # the host's own forward, for this or another sample and timesteps
+    pytorch: Callable[[Tensor, Tensor], Any]  # the host's own forward, for this or another sample and timesteps
+    more: Mapping[str, Tensor] = MappingProxyType({})  # the graph's other inputs
 
     @property
     def shape(self) -> Shape:
@@ -25,21 +31,30 @@ class Call(NamedTuple):
     @property
     def inputs(self) -> dict[str, Tensor]:
         inputs = {"sample": self.sample, "timesteps": self.timesteps, "encoder_hidden_states": self.context}
-        return inputs if self.y is None else {**inputs, "y": self.y}
+        return {**inputs, **({} if self.y is None else {"y": self.y}), **self.more}
 
-    def on_pytorch(self) -> Tensor:
+    def on_pytorch(self) -> Result:
         return self.pytorch(self.sample, self.timesteps)
 
-    def fits(self, architecture: Architecture) -> bool:
-        """Whether the tensors are those that the graph takes. PyTorch may broadcast the others, or refuse them."""
+    def fitted(self, architecture: Architecture) -> Call:
+        """With `more` broadcast as PyTorch would. Raises `Refused` unless the graph takes exactly these tensors."""
         if self.sample.ndim != 4 or self.context.ndim != 3 or 0 in self.shape:
-            return False
-        batch, height, width, tokens = self.shape
-        return (
-            self.sample.shape == (batch, architecture.in_channels, height, width)
-            and self.timesteps.shape == (batch,)
-            and self.context.shape == (batch, tokens, architecture.context_channels)
-            and (
-                self.y.shape == (batch, architecture.y_channels) if self.y is not None else not architecture.y_channels
+            raise unusable("tensors of unusual shapes")
+        axes, given, more = self.shape._asdict(), self.inputs, {}
+        expected = {name: kind.sizes(axes) for name, kind in interface_of(architecture).inputs.items()}
+        if odd := (given.keys() ^ expected.keys()) - {"encoder_hidden_states"}:
+            raise unusable(
+                f"{min(odd)}, which the network has no place for" if odd & given.keys() else f"no {min(odd)}"
             )
-        )
+        for name, sizes in expected.items():
+            tensor = given[name]
+            if name in self.more and tensor.ndim == len(sizes):
+                pairs = zip(tensor.shape, sizes, strict=True)
+                more[name] = tensor = tensor.expand([size if own == 1 else own for own, size in pairs])
+            if tensor.shape != sizes:
+                raise unusable(f"{name} of shape {tuple(given[name].shape)}, where {sizes} is usual")
+        return self._replace(more=more)
+
+
+def tensors_of(result: Result) -> list[Tensor]:
+    return [result] if isinstance(result, Tensor) else result

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .call import Call
+from .call import Call, Result, tensors_of
 
 # In fp16, sound engines differ from PyTorch by about 0.01, and the wrong ones seen by 0.04 or more.
 TOLERANCE = 0.02
@@ -36,7 +36,12 @@ def relative_error(result: Tensor, expected: Tensor) -> float:
     return error if math.isfinite(error) else 1e9
 
 
-def check(engine: Callable[[Call], Tensor], call: Call) -> Verdict | None:
+def is_finite(result: Result) -> bool:
+    """Waits for the GPU once."""
+    return bool(sum(tensor.sum(dtype=torch.float32) for tensor in tensors_of(result)).isfinite())  # type: ignore[union-attr]
+
+
+def check(engine: Callable[[Call], Result], call: Call) -> Verdict | None:
     """None where PyTorch's own result is not finite.
 
     The call's sample is replaced by noise: a real one may be blank, or the same in every row. Its
@@ -47,11 +52,11 @@ def check(engine: Callable[[Call], Tensor], call: Call) -> Verdict | None:
     timesteps = torch.linspace(400, 200, len(sample), device="cpu").round().to(sample.device)
     probe = call._replace(sample=noise, timesteps=timesteps)
     expected = probe.on_pytorch()
-    if not expected.isfinite().all():
+    if not is_finite(expected):
         return None
     pytorch_ms = _milliseconds(probe.on_pytorch, sample.device)
     engine(probe)  # the second run is the CUDA graph's, which is what real steps use
-    error = relative_error(engine(probe), expected)
+    error = max(map(relative_error, tensors_of(engine(probe)), tensors_of(expected)))
     return Verdict(error, _milliseconds(lambda: engine(probe), sample.device), pytorch_ms)
 
 

@@ -17,11 +17,14 @@ class Why(Enum):
     PRECISION = "The UNet does not compute in fp16, as the engines do."
     NO_MEMORY = "There is not enough free VRAM for the engine."
     NO_ENGINE = "There is no engine for this model yet."
+    NO_FEATURE_ENGINE = "There is no engine for these features yet."
     NOT_COVERED = "No engine covers this size."
     UNCHECKED = "PyTorch's own result is not finite, so the engine cannot be checked against it."
     WRONG = "The engine's result differs from PyTorch's."
     SLOWER = "PyTorch is faster than the engines for this size."
     FAILED = "The engine failed."
+    NOT_FINITE = "The engine's result was not finite, so PyTorch did that step again."
+    CONTROLNET = "The ControlNet model is not one that the engine can run as it is."
 
 
 class Reason(NamedTuple):
@@ -30,3 +33,15 @@ class Reason(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.why.value} {self.detail}".strip()
+
+
+class Refused(Exception):
+    """An engine cannot take this call."""
+
+    def __init__(self, reason: Reason) -> None:
+        self.reason = reason
+
+
+def unusable(what: str) -> Refused:
+    """For a call that has `what`."""
+    return Refused(Reason(Why.FEATURE, f"It has {what}."))

@@ -3,37 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from ..engines.cache import Entry
 from ..engines.profile import Shape, shown
 from ..errors import TrtExtError
 from . import verdicts
-from .call import Call
+from .call import Call, Result
 from .check import TOLERANCE, Verdict, check
 from .pace import Pace
-from .reasons import Reason, Why
+from .reasons import Reason, Refused, Why
 
 
 class Route(NamedTuple):
     target: Entry | Reason
     pace: Pace | None = None  # where speed decided
 
-
-class Refused(Exception):
-    """An engine cannot take this call."""
-
-    def __init__(self, reason: Reason) -> None:
-        self.reason = reason
+    def timing(self, device: torch.device) -> AbstractContextManager[None]:
+        return self.pace.timing(device) if self.pace else nullcontext()
 
 
 def choose(
     entries: Sequence[Entry],
     call: Call,
-    run: Callable[[Entry, Call], Tensor],
+    run: Callable[[Entry, Call], Result],
     conditions: str,
     measure_again: bool,
     insist: bool,
@@ -79,7 +75,7 @@ def misses(entry: Entry, shape: Shape) -> list[str]:
     return [axis for axis in entry.profile.misses(shape) if not (axis == "batch" and splits)]
 
 
-def _checked(entry: Entry, call: Call, run: Callable[[Entry, Call], Tensor], conditions: str) -> Verdict:
+def _checked(entry: Entry, call: Call, run: Callable[[Entry, Call], Result], conditions: str) -> Verdict:
     with torch.no_grad():
         verdict = check(lambda probe: run(entry, probe), call)
     if verdict is None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 from collections import Counter
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -17,31 +16,41 @@ from ..engines.profile import Shape
 from ..engines.toolchain import REFERENCE, Toolchain
 from ..errors import TrtExtError
 from ..networks.architecture import Architecture
+from ..networks.features import purpose
+from ..networks.graphs import interface_of
 from ..runtime.gpu import gpu
 from ..utilities import Engine
-from .call import Call
-from .reasons import Reason, Why
-from .router import Refused, Route, choose, misses
+from .call import Call, Result
+from .check import is_finite
+from .reasons import Reason, Refused, Why
+from .router import Route, choose, misses
 from .watch import Watch
-from .weights import HostWeights, is_tight, room_for
+from .weights import HostWeights, Network, is_tight, room_for
 
 _KEPT_ENGINES = 8
 _log = logging.getLogger("trt_ext")
 
+Prepare = Callable[[Call, Network], Reason | None]
 _Key = tuple[str, Shape, str | None]  # the architecture, the shape, and the weights where a baked engine has them
 
 
 class Swap:
-    """Engines that are added to the cache come into use at `refresh`, never in between."""
+    """For one network at a time. Engines that are added to the cache come into use at `refresh`, never in between."""
 
-    def __init__(self, cache: EngineCache, runner: str, attention: Callable[[], str]) -> None:
-        """`attention` names the host's attention backend."""
-        self.cache, self.runner = cache, runner
-        self.watch: Watch | None = None  # on the UNet whose calls come next; the engines outlast it
+    def __init__(
+        self,
+        cache: EngineCache,
+        runner: str,
+        attention: Callable[[], str],
+        guess_passes: bool,
+        controlnet: bool = False,
+    ) -> None:
+        """`attention` names the host's attention backend. For `guess_passes`, see `HostWeights`."""
+        self.cache, self.runner, self._for_controlnet = cache, runner, controlnet
         self.calls: Counter[str] = Counter()  # by what ran: an engine's id, or "pytorch"
         self.last: Entry | Reason | None = None
         self._attention, self._insist = attention, runner == REFERENCE
-        self._weights = HostWeights("float32" if runner == REFERENCE else "float16", on_gpu=runner != REFERENCE)
+        self._weights = HostWeights("float32" if runner == REFERENCE else "float16", runner != REFERENCE, guess_passes)
         self._entries: list[Entry] | None = None
         self._routed_over: object = None
         self._routes: dict[_Key, Route] = {}
@@ -52,11 +61,6 @@ class Swap:
         self._tight: bool | None = None  # asked once a pass
 
     @property
-    def architecture(self) -> Architecture:
-        assert self.watch is not None
-        return self.watch.architecture
-
-    @property
     def holds_weights(self) -> bool:
         return any(entry.fingerprint for entry in self._engines)
 
@@ -65,39 +69,44 @@ class Swap:
         if self._insist != (insist := insist or self.runner == REFERENCE):
             self._insist, self._routes = insist, {}
 
-    def run(self, call: Call, prepare: Callable[[Call, Binding], Reason | None] | None = None) -> Tensor:
-        """The call's result, from an engine or from PyTorch.
+    def look(self, watch: Watch) -> Network:
+        """Raises `Refused` where no engine may stand in for the watched network."""
+        network = watch.look()
+        if isinstance(network, Reason):
+            raise Refused(Reason(Why.CONTROLNET, network.detail) if self._for_controlnet else network)
+        return network
+
+    def run(self, call: Call, host: Network, architecture: Architecture, prepare: Prepare | None = None) -> Result:
+        """The call's result, from an engine or from PyTorch. `architecture` is the host's, with the call's features.
 
         `prepare` sees each call that an engine could take, and may build one, or give a reason for PyTorch.
         """
-        host = self._admit(call)
-        if isinstance(host, Reason):
-            self.note(host)
-            return call.on_pytorch()
-        obstacle = prepare(call, host) if prepare else None
+        self.architecture = architecture
+        try:
+            call = call.fitted(architecture)
+        except Refused as refusal:
+            obstacle: Reason | None = refusal.reason
+        else:
+            obstacle = self._admit(call, host) or (prepare(call, host) if prepare else None)
         route = Route(obstacle) if obstacle else self.route(call, host)
-        with route.pace.timing(call.sample.device) if route.pace else nullcontext():
-            if isinstance(route.target, Entry):
-                try:
-                    result = self._infer(host, route.target, call)
-                except Refused as refusal:
-                    route = self._give_up(self._key(call, host), refusal.reason)
-                except TrtExtError as error:
-                    route = self._give_up(self._key(call, host), Reason(Why.FAILED, str(error)))
-                else:
-                    self.note(route.target)
+        if isinstance(outcome := route.target, Entry):
+            try:
+                with route.timing(call.sample.device):
+                    result = self._infer(host, outcome, call)
+                if is_finite(result):
+                    self.note(outcome)
                     return result
-            self.note(route.target)
+                route = Route(Reason(Why.NOT_FINITE))
+            except Refused as refusal:
+                route = self._give_up(self._key(call, host), refusal.reason)
+            except TrtExtError as error:
+                route = self._give_up(self._key(call, host), Reason(Why.FAILED, str(error)))
+        self.note(route.target)
+        with route.timing(call.sample.device):
             return call.on_pytorch()
 
-    def _admit(self, call: Call) -> Binding | Reason:
-        """The host's weights, or why no engine at all could take this call."""
-        assert self.watch is not None
-        weights = self.watch.look()
-        if isinstance(weights, Reason):
-            return weights
-        if not call.fits(self.architecture):
-            return Reason(Why.FEATURE, "Its tensors do not have the usual shapes.")
+    def _admit(self, call: Call, host: Network) -> Reason | None:
+        """Why no engine at all could take this call, if so."""
         device = call.sample.device
         if self.runner != REFERENCE and device.type != "cuda":
             return Reason(Why.NO_GPU, f"It runs on {device}.")
@@ -114,10 +123,9 @@ class Swap:
             self._listed()
         except TrtExtError as error:
             return Reason(Why.FAILED, str(error))
-        host = Binding(weights)
-        return self._weights.begin(host, device) or host
+        return self._weights.begin(host, device)
 
-    def route(self, call: Call, host: Binding) -> Route:
+    def route(self, call: Call, host: Network) -> Route:
         """Checks the engines that have no verdict for this shape yet."""
         key = self._key(call, host)
         route = self._routes.get(key)
@@ -125,11 +133,15 @@ class Swap:
         if route is None or outdated:
             entries = self.fitting(call, host)
             route = choose(entries, call, partial(self._infer, host), self._conditions(call), outdated, self._insist)
+            if route.target == Reason(Why.NO_ENGINE) and (
+                uses := purpose(self.architecture.network, self.architecture.features)
+            ):
+                route = Route(Reason(Why.NO_FEATURE_ENGINE, f"{', '.join(uses)}."))
             self._routes[key] = route
             self._unload_unrouted()
         return route
 
-    def fitting(self, call: Call, host: Binding) -> list[Entry]:
+    def fitting(self, call: Call, host: Network) -> list[Entry]:
         """The engines that fit these weights, less baked ones that miss the shape."""
         fingerprint = self._key(call, host)[2]
         return [entry for entry in self._listed() if entry.fingerprint in (None, fingerprint)]
@@ -143,7 +155,7 @@ class Swap:
         self.calls[outcome.id if isinstance(outcome, Entry) else "pytorch"] += 1
         if isinstance(outcome, Reason) and outcome not in self._told:
             self._told.add(outcome)
-            _log.warning("Running on PyTorch. %s", outcome)
+            _log.warning("Running %son PyTorch. %s", "a ControlNet model " * self._for_controlnet, outcome)
 
     def refresh(self) -> None:
         """Reads the cache again at the next call, and gives engines that failed another chance."""
@@ -181,7 +193,7 @@ class Swap:
         architecture = self.architecture.id
         return [entry for entry in self._entries if entry.architecture == architecture]
 
-    def _key(self, call: Call, host: Binding) -> _Key:
+    def _key(self, call: Call, host: Network) -> _Key:
         """The weights' values matter only where a baked engine could take the call."""
         shape = call.shape
         baked = [entry.fingerprint for entry in self._listed() if entry.fingerprint and not misses(entry, shape)]
@@ -196,23 +208,29 @@ class Swap:
         machine = f"{card.name}, driver {card.driver}" if card else "CPU"
         return f"{machine}, torch {torch.__version__}, {self._attention()}"
 
-    def _infer(self, host: Binding, entry: Entry, call: Call) -> Tensor:
+    def _infer(self, host: Network, entry: Entry, call: Call) -> Result:
         weights = Binding({}) if entry.fingerprint else self._weights.for_shared_engine(host, call)
         if isinstance(weights, Reason):
             raise Refused(weights)
-        engine, inputs, most = self._engine(entry, call.sample.device), call.inputs, entry.profile.batch.max
+        engine, most, taken = (
+            self._engine(entry, call.sample.device),
+            entry.profile.batch.max,
+            interface_of(self.architecture).inputs,
+        )
+        inputs = {name: value for name, value in call.inputs.items() if name in taken}
         if len(call.sample) <= most:
-            result = engine.infer(inputs, weights=weights)["latent"]
+            results = list(engine.infer(inputs, weights=weights).values())
         else:
             count = -(-len(call.sample) // most)  # equal parts share one set of buffers
             parts = zip(*(value.tensor_split(count) for value in inputs.values()), strict=True)
-            feeds = [dict(zip(inputs, part, strict=True)) for part in parts]
-            result = torch.cat([engine.infer(feed, weights=weights)["latent"] for feed in feeds])
+            outputs = [engine.infer(dict(zip(inputs, part, strict=True)), weights=weights).values() for part in parts]
+            results = list(map(torch.cat, zip(*outputs, strict=True)))
         if self._tight is None:
             self._tight = is_tight(engine.tensors["sample"].device)
         if self._tight:  # torch mostly gives the same block back, so the CUDA graph stays valid
             engine.release_memory()
-        return result.to(call.sample.device, _computing_dtype(call.sample))
+        results = [result.to(call.sample.device, _computing_dtype(call.sample)) for result in results]
+        return results[0] if self.architecture.network == "unet" else results
 
     def _engine(self, entry: Entry, device: torch.device) -> Engine:
         engine = self._engines.pop(entry, None)

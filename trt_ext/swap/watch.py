@@ -1,4 +1,4 @@
-"""Notices, at every call, whatever has been done to a UNet's modules and weights since the last."""
+"""Notices, at every call, whatever has been done to a network's modules and weights since the last."""
 
 from __future__ import annotations
 
@@ -6,14 +6,16 @@ from collections.abc import Callable, Collection
 from itertools import chain
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 from torch.nn import Module
 from torch.nn.modules import module as torch_modules
 
 from ..errors import ModelError
-from ..networks.architecture import Architecture
+from ..networks.architecture import with_features
+from ..networks.features import Features
 from ..networks.live import recognise_module
 from .reasons import Reason, Why
+from .weights import Derivation, Network
 
 
 class Rules(NamedTuple):
@@ -24,6 +26,10 @@ class Rules(NamedTuple):
     watched: Collection[str] = ()  # the attributes that `objection` reads
     harmless: Callable[[Module, str, Any], bool] = lambda module, name, function: False  # a hook or an override
     trims_after_conv: bool = False  # see `Architecture`
+    aside: Callable[[str], object] = lambda name: False  # a module or parameter that the adapter sees to itself
+    # How to get a layer's "weight" or "bias" as PyTorch would compute with it, where that is not the stored one.
+    derivation: Callable[[Module, str], Derivation | None] = lambda layer, leaf: None
+    dials: Collection[str] = ()  # the dictionaries whose values a derivation reads
 
 
 # All that a UNet takes from torch.
@@ -54,8 +60,8 @@ class Watch:
         self._seen: object = None
         self._inspect()
 
-    def look(self) -> dict[str, Tensor] | Reason:
-        """The weights by LDM key, or why the engine must not run."""
+    def look(self) -> Network | Reason:
+        """The network as it is now, or why the engine must not run."""
         if self._snapshot() != self._seen:
             self._inspect()
         if self._objection:
@@ -64,7 +70,7 @@ class Watch:
         if set(map(type, weights.values())) != self._weight_types:  # one was removed, or quantised
             self._inspect()
             return self.look()
-        return weights
+        return Network(self._architecture, weights, self._derivations, self._attentions, self._inspection)
 
     def __deepcopy__(self, memo: object) -> None:
         """A copy of the UNet that carries us needs a watch of its own."""
@@ -77,6 +83,7 @@ class Watch:
             list(map(id, chain.from_iterable(map(dict.values, self._children)))),
             list(map(id, map(dict.get, self._watched_in, self._watched))),
             list(chain.from_iterable(filter(None, self._hooks))),
+            list(chain.from_iterable(map(dict.values, self._dials))),
         )
 
     def _inspect(self) -> None:
@@ -93,17 +100,30 @@ class Watch:
         self._watched_in, self._watched = [holder for holder, _ in watched], [name for _, name in watched]
         self._pinned = [holder[name] for holder, name in watched]  # alive, so that no new value can take their ids
         self._containers = [*map(vars, self._modules), *(v for v in self._pinned if isinstance(v, dict | list))]
-        self._seen = self._snapshot()
+        self._dials = [vars(m)[name] for m in self._modules for name in self._rules.dials if name in vars(m)]
+        self._seen, self._inspection = self._snapshot(), object()
         self._objection = self._first_objection(named) or self._bind(named)
 
     def _bind(self, named: dict[str, Module]) -> Reason | None:
         try:
-            live = recognise_module(self._unet, self._rules.trims_after_conv)
+            live = recognise_module(self._unet, self._rules.trims_after_conv, self._rules.aside)
         except ModelError as error:
             return Reason(Why.MODIFIED, str(error))
-        self.architecture: Architecture = live.architecture
         places = [name.rpartition(".") for name in live.names.values()]
+        paddings = {str(layer.padding_mode) for owner, _, _ in places if _pads(layer := named[owner])}
+        if paddings not in ({"zeros"}, {"circular"}):
+            return Reason(Why.MODIFIED, f"Its convolutions pad with {' and '.join(sorted(paddings))}.")
+        self._architecture = with_features(live.architecture, Features(circular="circular" in paddings))
         self._keys = list(live.names)
+        derivations = (
+            self._rules.derivation(named[owner.removesuffix(".base_layer")], leaf) for owner, _, leaf in places
+        )
+        self._derivations = {key: derive for key, derive in zip(self._keys, derivations, strict=True) if derive}
+        blocks = {
+            key: named[live.names[f"{key}.norm1.weight"].rpartition(".norm1.")[0]]
+            for key in live.architecture.transformer_blocks
+        }
+        self._attentions = {key: (block.attn1, block.attn2) for key, block in blocks.items()}
         self._holders = [named[owner]._parameters for owner, _, _ in places]
         self._leaves = [leaf for _, _, leaf in places]
         self._weight_types = set(map(type, map(dict.get, self._holders, self._leaves)))
@@ -115,8 +135,9 @@ class Watch:
         if any(_GLOBAL_HOOKS):
             return Reason(Why.MODIFIED, "There is a hook on every module.")
         for name, module in named.items():
-            if what := self._rules.objection(module) or _odd_arithmetic(name, module) or self._patch_on(module):
-                return Reason(Why.MODIFIED, f"{name or 'The UNet'} has {what}.")
+            what = None if self._rules.aside(name) else self._rules.objection(module) or _odd_arithmetic(name, module)
+            if what := what or self._patch_on(module):
+                return Reason(Why.MODIFIED, f"{name or 'The network'} has {what}.")
         for kind, name in self._methods:
             if origin := self._rules.foreign_code(getattr(kind, name)):
                 return Reason(Why.MODIFIED, f"{kind.__name__}.{name} is replaced by {origin}.")
@@ -135,11 +156,14 @@ class Watch:
         return None
 
 
+def _pads(layer: Module) -> bool:
+    return isinstance(layer, nn.Conv2d) and layer.kernel_size[0] > 1
+
+
 def _odd_arithmetic(name: str, module: Module) -> str | None:
     """Settings that leave no trace in the weights."""
     if isinstance(module, nn.Conv2d):
-        if module.padding_mode != "zeros":
-            return f"{module.padding_mode} padding (tiling)"
+        name = name.removesuffix(".base_layer")
         usual = {"padding": module.kernel_size[0] // 2, "dilation": 1, "stride": 1 + name.endswith(_DOWNSAMPLERS)}
         for setting, size in usual.items():
             if (actual := getattr(module, setting)) not in (size, (size, size)):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,11 +12,38 @@ from torch import Tensor
 from ..engines import memory
 from ..engines.binding import Binding, is_plain
 from ..engines.fingerprint import fingerprint
+from ..networks.architecture import Architecture
 from .call import Call
 from .reasons import Reason, Why
 
 _PAUSE_SECONDS = 1.0
 _SPARE_BYTES = 2 * 2**30  # for the picture itself: on Windows a full card crawls instead of failing
+
+Derivation = Callable[[], Tensor]
+
+
+class Network(Binding):
+    """A host's network for the length of one call: its stored weights, by LDM key."""
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        stored: Mapping[str, Tensor],
+        derivations: Mapping[str, Derivation],
+        attentions: Mapping[str, tuple[Any, Any]],
+        inspection: object,
+    ) -> None:
+        """`derivations` are for weights with an unmerged LoRA or a scale. `attentions` has the self- and the
+        cross-attention of each transformer block. `inspection` is another object whenever a module has changed.
+        """
+        super().__init__(stored)
+        self.architecture, self.derivations, self.inspection = architecture, derivations, inspection
+        self.attentions = attentions
+
+    def value(self, key: str) -> Tensor:
+        """What PyTorch would compute with."""
+        with torch.no_grad():
+            return self.derivations[key]() if key in self.derivations else self[key].detach()
 
 
 def is_tight(device: torch.device) -> bool:
@@ -29,36 +58,39 @@ def room_for(size: int, device: torch.device) -> bool:
 class HostWeights:
     """Weights change in place with no sign, so copies and the fingerprint last for one sampling pass only."""
 
-    def __init__(self, dtype: str, on_gpu: bool) -> None:
-        self._dtype, self._on_gpu = dtype, on_gpu
+    def __init__(self, dtype: str, on_gpu: bool, guess_passes: bool) -> None:
+        """Without `guess_passes`, the host calls `doubt` at the start of each."""
+        self._dtype, self._on_gpu, self._guess_passes = dtype, on_gpu, guess_passes
         self._layout: object = None
         self._problem: Reason | None = None
-        self._awkward: list[str] = []  # those that TensorRT cannot read where they lie
+        self._awkward: list[str] = []  # those that an engine cannot read where they lie
         self._copies: dict[str, Tensor] = {}
         self._copies_current = False
         self._fingerprint: str | None = None
         self._timestep, self._last_call = 0.0, 0.0
         self._followed = False
 
-    def begin(self, host: Binding, device: torch.device) -> Reason | None:
+    def begin(self, host: Network, device: torch.device) -> Reason | None:
         """Starts a call. Returns why no engine can use these weights, if so."""
-        self._followed = False
-        if host.layout != self._layout:
+        self._followed = not self._guess_passes
+        if (layout := (host.layout, host.inspection)) != self._layout:
             self.release()
-            self._layout, self._problem, self._awkward = host.layout, None, []
+            self._layout, self._problem, self._awkward = layout, None, list(host.derivations)
             allowed = {device} if self._on_gpu else {device, torch.device("cpu")}
             if away := next((key for key, weight in host.items() if weight.device not in allowed), None):
                 self._problem = Reason(Why.NO_GPU, f"{away} is on {host[away].device}.")
             elif self._on_gpu:
-                self._awkward = [key for key, weight in host.items() if not is_plain(weight, torch.float16)]
+                self._awkward = [
+                    key for key in host if key in host.derivations or not is_plain(host[key], torch.float16)
+                ]
         return self._problem
 
-    def fingerprint(self, host: Binding, call: Call) -> str:
+    def fingerprint(self, host: Network, call: Call) -> str:
         self._follow_passes(call)
-        self._fingerprint = self._fingerprint or fingerprint(host, host.__getitem__, self._dtype)
+        self._fingerprint = self._fingerprint or fingerprint(host, host.value, self._dtype)
         return self._fingerprint
 
-    def for_shared_engine(self, host: Binding, call: Call) -> Binding | Reason:
+    def for_shared_engine(self, host: Network, call: Call) -> Binding | Reason:
         if not self._awkward:
             return host
         self._follow_passes(call)
@@ -68,12 +100,12 @@ class HostWeights:
                 return Reason(Why.NO_MEMORY, f"It needs fp16 copies of weights that take {size / 2**30:.1f} GiB.")
             with torch.inference_mode(False):
                 self._copies = {
-                    key: torch.empty(host[key].shape, dtype=torch.float16, device=host[key].device)
+                    key: torch.empty(host[key].shape, dtype=getattr(torch, self._dtype), device=host[key].device)
                     for key in self._awkward
                 }
         if not self._copies_current:
             for key, copy in self._copies.items():
-                copy.copy_(host[key].detach())
+                copy.copy_(host.value(key))
             self._copies_current = True
         return Binding({**host, **self._copies})
 

@@ -1,53 +1,35 @@
-"""Puts the swap on the host's UNet for the length of each sampling pass, and takes it off again."""
+"""Puts the swap on the host's UNet and ControlNets for the length of each sampling pass, and takes it off again."""
 
 from __future__ import annotations
 
 import threading
 import time
 import weakref
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch.nn import Module
 
-from ..engines.binding import Binding
-from ..engines.cache import EngineCache, Entry
+from ..engines.cache import EngineCache
 from ..engines.toolchain import REFERENCE, chosen_runner
-from ..swap.call import Call
+from ..hosts.ldm import Run, controlnet_arguments, extras_of, unet_arguments
+from ..networks.architecture import Architecture
+from ..swap.call import Call, Result
 from ..swap.hook import Hook
-from ..swap.reasons import Reason, Why
+from ..swap.reasons import Reason, Refused, Why
 from ..swap.swap import Swap
-from ..swap.watch import Watch, is_original
+from ..swap.watch import Rules, Watch, is_original
+from ..swap.weights import Network
 from . import settings
 from .host import Host
+from .passes import Pass
 from .preparer import Need, Preparer
 
-_WATCH = "_trt_ext_watch"  # kept on the UNet, so that it goes when the host drops its model
+_WATCH = "_trt_ext_watch"  # kept on the network, so that it goes when the host drops its model
 _IDLE_POLL_SECONDS = 1.0
-
-
-@dataclass
-class Pass:
-    """What ran in one sampling pass."""
-
-    preparation: str
-    outcomes: Counter[Entry | Reason] = field(default_factory=Counter)
-    needs: Counter[Need] = field(default_factory=Counter)  # calls that an engine could take, by shape
-    uncovered: Need | None = None
-
-    def summary(self) -> str:
-        """For the infotext."""
-        calls: Counter[str] = Counter()
-        for outcome, count in self.outcomes.items():
-            if isinstance(outcome, Entry):
-                calls[f"{outcome.toolchain.label} {outcome.id}"] += count
-            else:
-                calls[f"PyTorch ({outcome.why.name.lower().replace('_', ' ')})"] += count
-        return " + ".join(name if len(calls) == 1 else f"{name} x{count}" for name, count in calls.items())
 
 
 class Controller:
@@ -56,14 +38,17 @@ class Controller:
     def __init__(self, host: Host) -> None:
         self.adapter, self.cache = host.adapter(), EngineCache(host.cache_folder())
         self.preparer = Preparer(host, self.cache)
-        self.swap = Swap(self.cache, chosen_runner(), self.adapter.attention)
+        self.swap = Swap(self.cache, chosen_runner(), self.adapter.attention, guess_passes=False)
         self.passes: list[Pass] = []  # of the latest job, the running one included
         self._host = host
         self._lock = threading.RLock()  # held throughout a pass
         self._job: object = None
         self._pass: Pass | None = None
         self._unet: Module | None = None
-        self._hook: Hook | None = None
+        self._hooks: list[Hook] = []  # the UNet's, then the ControlNets'
+        # One for each ControlNet of a pass: two on one engine would capture its CUDA graph again at every call.
+        self._control_swaps: list[Swap] = []
+        self._watched_controlnets: weakref.WeakSet[Module] = weakref.WeakSet()
         self._was_due = self._was_called = False
         self._last_unet: Callable[[], Module | None] = lambda: None
         self._pass_obstacle: Reason | None = None
@@ -79,7 +64,8 @@ class Controller:
                 return
             if self._job != (job := self._host.job()):
                 self._job, self.passes, self._obstacles = job, [], {}
-                self.swap.refresh()
+                for swap in self._swaps():
+                    swap.refresh()
             self.swap.insist(preparation == settings.WAIT)
             self._pass = current = Pass(preparation)
             self.passes = [*self.passes[-15:], current]
@@ -90,7 +76,8 @@ class Controller:
             finally:
                 self._detach()
                 self._pass = self._unet = None
-                self.swap.release_memory()
+                for swap in self._swaps():
+                    swap.release_memory()
                 self._start_janitor()
             if preparation == settings.BACKGROUND:
                 share = (time.perf_counter() - started) / max(current.needs.total(), 1)
@@ -115,68 +102,120 @@ class Controller:
             self._pass.outcomes[Reason(Why.UNSUPPORTED)] += 1
             return
         own = vars(unet).get("forward")
-        if own is not None and not is_original(unet, "forward", own):
+        if own is not None and not (is_original(unet, "forward", own) or self.adapter.knows_forward(own)):
             origin = getattr(own, "__module__", None) or type(own).__name__
             self._record(Reason(Why.MODIFIED, f"Its forward is replaced by {origin}."))
             return
-        self._hook, self._was_due, self._was_called = Hook(unet, self._forward), False, False
-        if vars(unet).setdefault(_WATCH, None) is None:  # set first, so that the watch sees no change in its arrival
-            vars(unet)[_WATCH] = Watch(unet, self.adapter.rules)
-        self.swap.watch = vars(unet)[_WATCH]
-        self.swap.doubt_weights()
+        self._was_due = self._was_called = False
         self._pass_obstacle = self.adapter.begin_pass()
+        forward = unet.forward
+        self._hooks = [Hook(unet, partial(self._unet_forward, unet, forward))]
+        _watch(unet, self.adapter.rules)
+        controlnets = dict.fromkeys(self.adapter.controlnets(forward))
+        self._unwatch(lambda controlnet: controlnet not in controlnets)
+        for index, controlnet in enumerate(controlnets):
+            self._attach_controlnet(index, controlnet)
+        for swap in self._swaps():
+            swap.doubt_weights()
+
+    def _attach_controlnet(self, index: int, controlnet: Module) -> None:
+        assert self._pass is not None
+        if index == len(self._control_swaps):
+            self._control_swaps.append(
+                Swap(self.cache, self.swap.runner, self.adapter.attention, False, controlnet=True)
+            )
+        swap = self._control_swaps[index]
+        swap.insist(self._pass.preparation == settings.WAIT)
+        self._hooks.append(Hook(controlnet, partial(self._controlnet_forward, swap, controlnet, controlnet.forward)))
+        _watch(controlnet, self.adapter.controlnet_rules(controlnet))
+        self._watched_controlnets.add(controlnet)
 
     def switch_off(self) -> None:
         """Leaves nothing of ours on the model or the GPU. During a pass it does nothing; call it again after."""
         if self._pass is None and self._lock.acquire(blocking=False):
             try:
-                self.swap.close()
+                for swap in self._swaps():
+                    swap.close()
                 self.passes = []
+                self._unwatch(lambda controlnet: True)
                 if (unet := self.adapter.unet()) is not None:
                     vars(unet).pop(_WATCH, None)
             finally:
                 self._lock.release()
 
-    def _forward(self, args: Any, kwargs: Any) -> Any:
-        assert self._hook is not None and self._unet is not None
-        self._was_called = True
-        call = self._pass_obstacle or self.adapter.call(self._unet, self._hook.original, args, kwargs)
-        if isinstance(call, Reason):
-            self._record(call)
-            return self._hook.original(*args, **kwargs)
-        if self._weights_mark != (mark := self.adapter.weights_mark(self._unet, call.sample.device)):
-            self._weights_mark = mark
-            self.swap.doubt_weights()
-        result = self.swap.run(call, self._prepare)
-        assert self._pass is not None and self.swap.last is not None
-        self._pass.outcomes[self.swap.last] += 1
-        if isinstance(self.swap.last, Reason) and self.swap.last.why is Why.NOT_COVERED:
-            self._pass.uncovered = Need(self.swap.architecture, self.swap.toolchain, call.shape)
-        return result
+    def _unwatch(self, chosen: Callable[[Module], bool]) -> None:
+        """A watch and its ControlNet refer to each other, which would delay the end of one that the host drops."""
+        for controlnet in list(filter(chosen, self._watched_controlnets)):
+            self._watched_controlnets.remove(controlnet)
+            del vars(controlnet)[_WATCH]
 
-    def _prepare(self, call: Call, host: Binding) -> Reason | None:
+    def _swaps(self) -> list[Swap]:
+        return [self.swap, *self._control_swaps]
+
+    def _unet_forward(self, unet: Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        self._was_called, given = True, unet_arguments(args, kwargs)
+        try:
+            if reason := self._pass_obstacle or self.adapter.obstacle(unet, extras_of(given)):
+                raise Refused(reason)
+            if self._weights_mark != (mark := self.adapter.weights_mark(unet, given["x"].device)):
+                self._weights_mark = mark
+                self.swap.doubt_weights()
+            network = self.swap.look(vars(unet)[_WATCH])
+            return self.adapter.call_unet(network, forward, given, self._runner(self.swap, network))
+        except Refused as refusal:
+            self._record(refusal.reason)
+        return forward(*args, **kwargs)
+
+    def _controlnet_forward(self, swap: Swap, controlnet: Module, forward: Any, args: Any, kwargs: Any) -> Any:
+        try:
+            if not is_original(controlnet, "forward", forward):
+                raise Refused(Reason(Why.CONTROLNET, "Its forward is replaced."))
+            network, given = swap.look(vars(controlnet)[_WATCH]), controlnet_arguments(args, kwargs)
+            return self.adapter.call_controlnet(controlnet, network, forward, given, self._runner(swap, network))
+        except Refused as refusal:
+            self._record(refusal.reason, swap)
+        return forward(*args, **kwargs)
+
+    def _runner(self, swap: Swap, network: Network) -> Run:
+        def run(call: Call, architecture: Architecture) -> Result:
+            result = swap.run(call, network, architecture, partial(self._prepare, swap))
+            self._count(swap)
+            if isinstance(swap.last, Reason) and swap.last.why in (Why.NOT_COVERED, Why.NO_FEATURE_ENGINE):
+                assert self._pass is not None
+                self._pass.uncovered[Need(architecture, swap.toolchain, call.shape)] = swap.last
+            return result
+
+        return run
+
+    def _prepare(self, swap: Swap, call: Call, network: Network) -> Reason | None:
         assert self._pass is not None
-        need = Need(self.swap.architecture, self.swap.toolchain, call.shape)
+        need = Need(swap.architecture, swap.toolchain, call.shape)
         self._pass.needs[need] += 1
         if self._pass.needs[need] == 1:
             if self._pass.preparation == settings.BACKGROUND:
                 self.preparer.cover(need)
             elif self._pass.preparation == settings.WAIT and need not in self._obstacles:
                 self._obstacles[need] = self.preparer.wait_for(need)
-                self.swap.refresh()
+                for each in self._swaps():
+                    each.refresh()
         return self._obstacles.get(need)
 
-    def _record(self, reason: Reason) -> None:
-        assert self._pass is not None
-        self.swap.note(reason)
-        self._pass.outcomes[reason] += 1
+    def _record(self, reason: Reason, swap: Swap | None = None) -> None:
+        (swap or self.swap).note(reason)
+        self._count(swap or self.swap)
+
+    def _count(self, swap: Swap) -> None:
+        assert self._pass is not None and swap.last is not None
+        (self._pass.outcomes if swap is self.swap else self._pass.control_outcomes)[swap.last] += 1
 
     def _detach(self) -> None:
-        hook, self._hook, self.swap.watch = self._hook, None, None
-        if hook is not None:
+        hooks, self._hooks = self._hooks, []
+        self._unwatch(lambda controlnet: isinstance(vars(controlnet)[_WATCH].look(), Reason))  # a Control-LoRA, say
+        for hook in hooks:
             hook.remove()
-            if self._was_due and not self._was_called and not self._host.interrupted():
-                self._record(Reason(Why.MODIFIED, "Another extension ran the UNet's blocks itself."))
+        self.adapter.end_pass()
+        if hooks and self._was_due and not self._was_called and not self._host.interrupted():
+            self._record(Reason(Why.MODIFIED, "Another extension ran the UNet's blocks itself."))
 
     def _start_janitor(self) -> None:
         if self.swap.holds_weights and self.swap.runner != REFERENCE and self._janitor is None:
@@ -193,6 +232,11 @@ class Controller:
                     self._janitor = None
                     torch.cuda.empty_cache()
                     return
+
+
+def _watch(network: Module, rules: Rules) -> None:
+    if vars(network).setdefault(_WATCH, None) is None:  # set first, so that the watch sees no change in its arrival
+        vars(network)[_WATCH] = Watch(network, rules)
 
 
 def _is_on_gpu(unet: Module | None) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -18,10 +19,12 @@ from .host import Host
 
 if TYPE_CHECKING:
     from .controller import Controller
+    from .passes import Outcomes, Pass
 
 # A job's own values for two settings, as attributes of its processing object.
 JOB_ENABLED, JOB_PREPARATION = settings.ENABLED, settings.PREPARATION
 INFOTEXT_KEY = "UNet runner"
+_CONTROL_KEY = "Control runner"  # the ControlNet extensions take a key that starts with their name for a unit
 _log = logging.getLogger("trt_ext")
 
 
@@ -32,6 +35,8 @@ class Extension:
         self._diagnosis: Diagnosis | None = None
         self._controller: Controller | None = None
         self._told: Reason | None = None
+        self._parameters: dict[str, Any] = {}  # the infotext of the latest job that was not ADetailer's
+        self._detailed: Outcomes = Counter()  # what ADetailer has run for it
 
     def diagnosis(self, again: bool = False) -> Diagnosis:
         """The first takes about a second."""
@@ -72,6 +77,9 @@ class Extension:
     @contextmanager
     def sampling(self, job: Any) -> Iterator[None]:
         """Around one sampling pass of `job`, the host's processing object."""
+        if not _is_detailing(job):
+            self._parameters, self._detailed = getattr(job, "extra_generation_params", {}), Counter()
+            self._parameters.pop(f"ADetailer {INFOTEXT_KEY}", None)
         if not getattr(job, JOB_ENABLED, self.host.option(settings.ENABLED)):
             self.apply_switch(keep_builds=True)  # it may be off for this job alone
             _write_infotext(job, None)
@@ -88,7 +96,7 @@ class Extension:
                 yield
         finally:
             self.apply_switch(keep_builds=hasattr(job, JOB_ENABLED))  # it may have been turned off meanwhile
-        _write_infotext(job, None if set(ran.outcomes) == {Reason(Why.UNSUPPORTED)} else ran.summary())
+        self._report(job, ran)
 
     def step(self) -> None:
         if self._controller:
@@ -99,6 +107,17 @@ class Extension:
             self._controller.switch_off()
             if not keep_builds:
                 self._controller.preparer.queue.drop_automatic()
+
+    def _report(self, job: Any, ran: Pass) -> None:
+        from .passes import summary  # imports onnx
+
+        if set(ran.outcomes) == {Reason(Why.UNSUPPORTED)}:
+            _write_infotext(job, None)
+            return
+        _write_infotext(job, ran.summary(), summary(ran.control_outcomes))
+        if _is_detailing(job):  # the finished picture gets the outer job's infotext
+            self._detailed += ran.outcomes
+            self._parameters[f"ADetailer {INFOTEXT_KEY}"] = summary(self._detailed)
 
     def _usable_controller(self) -> Controller | None:
         reason = self.obstacle()
@@ -113,11 +132,15 @@ class Extension:
         return None
 
 
-def _write_infotext(job: Any, summary: str | None) -> None:
+def _is_detailing(job: Any) -> bool:
+    return getattr(job, "_ad_inner", False)
+
+
+def _write_infotext(job: Any, unet: str | None, control: str | None = None) -> None:
     """A job that is a copy of another, as in a grid, shares its dictionary, so an old value is removed too."""
-    parameters = getattr(job, "extra_generation_params", {})
-    key = f"Hires {INFOTEXT_KEY}" if getattr(job, "is_hr_pass", False) else INFOTEXT_KEY
-    if summary:
-        parameters[key] = summary
-    else:
-        parameters.pop(key, None)
+    parameters, prefix = getattr(job, "extra_generation_params", {}), "Hires " * getattr(job, "is_hr_pass", False)
+    for key, summary in ((INFOTEXT_KEY, unet), (_CONTROL_KEY, control)):
+        if summary:
+            parameters[prefix + key] = summary
+        else:
+            parameters.pop(prefix + key, None)

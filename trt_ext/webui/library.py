@@ -16,9 +16,10 @@ from ..engines.cache import Entry, Weights
 from ..engines.profile import LIMITS, Profile
 from ..engines.toolchain import Toolchain
 from ..errors import ModelError
-from ..networks.architecture import Architecture
+from ..networks.architecture import Architecture, with_features
 from ..networks.checkpoint import open_checkpoint
 from ..networks.export import export_onnx
+from ..networks.features import purpose
 from ..networks.recognise import family
 from ..swap import verdicts
 from . import units
@@ -42,7 +43,7 @@ class Known:
     def is_served_by(self, entry: Entry) -> bool:
         """As far as is known without reading weights."""
         baked = self.fingerprints.get(entry.toolchain.dtype)
-        return entry.architecture == self.architecture.id and entry.fingerprint in (None, baked)
+        return entry.plain == self.architecture.id and entry.fingerprint in (None, baked)
 
 
 class Library:
@@ -88,7 +89,7 @@ class Library:
     def serving(self, checkpoint: Listed) -> list[Entry]:
         """Stale ones included. Not for polls: it reads all weights once, if a baked engine might fit."""
         known, entries = self.known(checkpoint), self.entries()
-        baked = [entry for entry in entries if entry.fingerprint and entry.architecture == known.architecture.id]
+        baked = [entry for entry in entries if entry.fingerprint and entry.plain == known.architecture.id]
         with self._reading:
             for dtype in {entry.toolchain.dtype for entry in baked} - known.fingerprints.keys():
                 known.fingerprints[dtype] = Weights.of(open_checkpoint(checkpoint.path)).fingerprint(dtype)
@@ -127,7 +128,8 @@ class Library:
         profile = profile or Profile.default(family(known.architecture))
         # Under the host's name for it: the queue tells bakes apart by name, and two folders may hold one file name.
         bake = replace(Weights.of(open_checkpoint(checkpoint.path)), name=checkpoint.name) if baked else None
-        build = Build(known.architecture, profile, toolchain, Urgency.ASKED, bake, device)
+        architecture = with_features(known.architecture, old.features) if old else known.architecture
+        build = Build(architecture, profile, toolchain, Urgency.ASKED, bake, device)
         with self._adding:
             if baked:
                 self._check_budget(build, self._baked_bytes(known), old)
@@ -208,6 +210,7 @@ def _engine_info(entry: Entry) -> EngineInfo:
         runner=entry.toolchain.label,
         kind=entry.kind,
         family=entry.family,
+        purpose=entry.purpose,
         baked_from=entry.checkpoint,
         ranges=units.to_ranges(entry.profile),
         profile=str(entry.profile),
@@ -223,6 +226,7 @@ def _build_info(build: Build) -> BuildInfo:
         id=build.id,
         state=build.state,
         family=family(build.architecture),
+        purpose=purpose(build.architecture.network, build.architecture.features),
         baked_from=build.checkpoint,
         ranges=units.to_ranges(build.profile),
         phase=build.phase,

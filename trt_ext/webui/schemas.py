@@ -49,6 +49,7 @@ class EngineInfo(BaseModel):
     runner: str
     kind: str
     family: str
+    purpose: list[str]  # beyond a plain UNet, such as "ControlNet"
     baked_from: str | None
     ranges: Ranges
     profile: str
@@ -97,6 +98,7 @@ class BuildInfo(BaseModel):
     id: int
     state: State
     family: str
+    purpose: list[str]
     baked_from: str | None
     ranges: Ranges
     phase: str

@@ -9,10 +9,12 @@ from ..swap.reasons import Reason, Why
 from ..swap.router import misses
 from . import units
 from .catalogue import Listed
-from .controller import Pass
 from .library import Library
+from .passes import Pass
 from .preparer import Need
 from .schemas import Status
+
+_MENDED_BY_A_BUILD = (Why.NO_ENGINE, Why.NO_FEATURE_ENGINE, Why.NOT_COVERED)
 
 
 class Observer:
@@ -25,11 +27,11 @@ class Observer:
 
     def status(self, checkpoint: Listed) -> Status:
         passes, entries = self._passes_of(checkpoint), self._library.entries()
-        outcomes = [outcome for ran in passes for outcome in list(ran.outcomes)]
+        outcomes = [outcome for ran in passes for outcome in (*ran.outcomes, *ran.control_outcomes)]
         engines = list(dict.fromkeys(o for o in outcomes if isinstance(o, Entry) and o in entries))
-        reasons = [o for o in outcomes if isinstance(o, Reason) and o.why not in (Why.NO_ENGINE, Why.NOT_COVERED)]
+        reasons = [o for o in outcomes if isinstance(o, Reason) and o.why not in _MENDED_BY_A_BUILD]
         if missed := self.missed(checkpoint):
-            reasons = [o for o in outcomes if isinstance(o, Reason) and o.why is Why.NOT_COVERED][-1:]
+            reasons = [ran.uncovered[missed] for ran in passes if missed in ran.uncovered][-1:]
         if not (engines or reasons):
             return self._foreseen(checkpoint, entries)
         status = Status(state="pytorch", engines=[engine.id for engine in engines])
@@ -46,7 +48,7 @@ class Observer:
     def missed(self, checkpoint: Listed) -> Need | None:
         """The last call of the latest job that no engine covered, unless one does by now."""
         entries = self._library.entries()
-        needs = [ran.uncovered for ran in self._passes_of(checkpoint) if ran.uncovered]
+        needs = [need for ran in self._passes_of(checkpoint) for need in list(ran.uncovered)]
         return next((need for need in reversed(needs) if not any(_covers(entry, need) for entry in entries)), None)
 
     def _passes_of(self, checkpoint: Listed) -> list[Pass]:
@@ -60,7 +62,7 @@ class Observer:
         except ModelError:
             return Status(state="unsupported", reason=Why.UNSUPPORTED.value)
         toolchain = self._library.toolchain()
-        if any(entry.toolchain == toolchain and known.is_served_by(entry) for entry in entries):
+        if any(entry.toolchain == toolchain and not entry.purpose and known.is_served_by(entry) for entry in entries):
             return Status(state="ready", runner=toolchain.label)
         return Status(state="pytorch", reason=Why.NO_ENGINE.value)
 

@@ -1,0 +1,194 @@
+"""Reads the calls of diffusers' UNet and ControlNet, and answers in their form."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...networks import features
+from ...networks.architecture import Architecture
+from ...networks.controlnet import GUIDE
+from ...swap.additions import Additions, FreeU, pack_image_prompt
+from ...swap.call import Call, Result
+from ...swap.reasons import unusable
+from ...swap.weights import Network
+from .rules import IMAGE_ATTENTION, PERTURBED_ATTENTION
+
+_USUAL = ("sample", "timestep", "encoder_hidden_states", "added_cond_kwargs", "return_dict")
+_SKIPS, _MIDDLE = "down_block_additional_residuals", "mid_block_additional_residual"
+_ADAPTER = "down_intrablock_additional_residuals"
+
+_Given = dict[str, Any]  # a call's arguments, by name
+
+
+class UNetCalls:
+    def __init__(self, module: Any) -> None:
+        self.module = module
+        self._images: tuple[object, list[Tensor], list[Tensor]] | None = None  # settings, embeddings, packed prompts
+
+    def read(self, network: Network, given: _Given, forward: Callable[..., Any]) -> tuple[Call, Architecture]:
+        def pytorch(sample: Tensor, timesteps: Tensor) -> Tensor:
+            used_up = {_ADAPTER: list(given[_ADAPTER])} if given.get(_ADAPTER) else {}
+            return forward(**given | used_up | {"sample": sample, "timestep": timesteps, "return_dict": False})[0]
+
+        call = _call(self.module, given, (_SKIPS, _MIDDLE, _ADAPTER), ("image_embeds",), pytorch)
+        additions = Additions(network.architecture)
+        self._add_residuals(additions, given)
+        additions.add_freeu(dict(self._freeu()))
+        _add_perturbation(additions, network, len(call.sample))
+        additions.add_image_prompts(self._image_prompts(network, given.get("added_cond_kwargs") or {}))
+        return call._replace(more=additions.tensors), additions.architecture
+
+    def answer(self, result: Result, given: _Given) -> Any:
+        from diffusers.models.unets.unet_2d_condition import UNet2DConditionOutput
+
+        return UNet2DConditionOutput(sample=result) if given.get("return_dict", True) else (result,)
+
+    def forget(self) -> None:
+        """Drops what was worked out for the last pass."""
+        self._images = None
+
+    def _add_residuals(self, additions: Additions, given: _Given) -> None:
+        skips, middle, adapter = given.get(_SKIPS), given.get(_MIDDLE), list(given.get(_ADAPTER) or ())
+        if (skips is None) != (middle is None) or (
+            skips is not None and len(skips) != len(additions.architecture.skips)
+        ):
+            raise unusable("an incomplete set of ControlNet residuals")
+        for index, residual in enumerate(skips or ()):
+            additions.add_residual(features.skip_residual(index), residual)
+        additions.add_residual(features.MIDDLE_RESIDUAL, middle)
+        end = 0  # the input block that ends the stage
+        for stage in self.module.down_blocks[: len(adapter)] if adapter else ():
+            last_layer, end = end + len(stage.resnets), end + len(stage.resnets) + bool(stage.downsamplers)
+            place = last_layer if getattr(stage, "has_cross_attention", False) else end
+            additions.add_residual(features.encoder_residual(place), adapter.pop(0))
+        if adapter and self.module.mid_block is not None:
+            if len(adapter[0]) != len(given["sample"]):  # diffusers would leave it out, where the graph would broadcast
+                raise unusable("a T2I-Adapter residual for another batch")
+            additions.add_residual(features.MIDDLE_RESIDUAL, adapter[0])
+
+    def _freeu(self) -> Iterator[tuple[int, FreeU]]:
+        first = 0  # the stage's first output block
+        for number, stage in enumerate(self.module.up_blocks[:2], start=1):
+            if all(getattr(stage, name, None) for name in ("s1", "s2", "b1", "b2")):
+                strengths = FreeU(getattr(stage, f"b{number}") - 1, 0, getattr(stage, f"s{number}") - 1)
+                yield from ((first + index, strengths) for index in range(len(stage.resnets)))
+            first += len(stage.resnets)
+
+    def _image_prompts(self, network: Network, added: Mapping[str, Any]) -> list[Tensor]:
+        processors = {
+            key: attention.processor
+            for key, (_, attention) in network.attentions.items()
+            if type(attention.processor).__name__ in IMAGE_ATTENTION
+        }
+        embeddings, projects = added.get("image_embeds"), getattr(self.module, "encoder_hid_proj", None) is not None
+        if not (processors or projects):
+            return []
+        if not (projects and isinstance(embeddings, list) and len(processors) == len(network.attentions)):
+            raise unusable("an IP-Adapter without a list of image embeddings, or on some layers only")
+        settings = network.inspection, repr([processor.scale for processor in processors.values()])
+        known = self._images
+        if not (known and known[0] == settings and _equal(known[1], embeddings)):
+            with torch.no_grad():
+                packed = list(_pack(network.architecture, processors, self.module.encoder_hid_proj(embeddings)))
+            known = self._images = settings, [embedding.clone() for embedding in embeddings], packed
+        return known[2]
+
+
+class ControlNetCalls:
+    def __init__(self, module: Any) -> None:
+        self.module = module
+
+    def read(self, network: Network, given: _Given, forward: Callable[..., Any]) -> tuple[Call, Architecture]:
+        def pytorch(sample: Tensor, timesteps: Tensor) -> list[Tensor]:
+            unscaled = {"conditioning_scale": 1.0, "guess_mode": False, "return_dict": False}
+            skips, middle = forward(**given | unscaled | {"sample": sample, "timestep": timesteps})
+            return [*skips, middle]
+
+        call = _call(self.module, given, ("controlnet_cond", "conditioning_scale", "guess_mode"), (), pytorch)
+        hint = given["controlnet_cond"]
+        if self.module.config.controlnet_conditioning_channel_order == "bgr":
+            hint = hint.flip(1)
+        with torch.no_grad():
+            return call._replace(more={GUIDE: self.module.controlnet_cond_embedding(hint)}), network.architecture
+
+    def answer(self, result: Result, given: _Given) -> Any:
+        scales = [given.get("conditioning_scale", 1.0)] * len(result)
+        if given.get("guess_mode"):
+            scales = torch.logspace(-1, 0, len(result), device=result[0].device) * scales[0]
+        *skips, middle = (residual * scale for residual, scale in zip(result, scales, strict=True))
+        if not given.get("return_dict", True):
+            return skips, middle
+        output = type(self.module).forward.__globals__["ControlNetOutput"]  # its module has moved between releases
+        return output(down_block_res_samples=skips, mid_block_res_sample=middle)
+
+    def forget(self) -> None:
+        """Nothing is kept between calls."""
+
+
+def vector(unet: Any, added: Mapping[str, Tensor]) -> Tensor:
+    """SDXL's `y`, which diffusers assembles inside the UNet: the pooled prompt, then the sizes as sinusoids."""
+    sizes = unet.add_time_proj(added["time_ids"].flatten()).reshape(len(added["text_embeds"]), -1)
+    return torch.cat([added["text_embeds"], sizes], dim=-1)
+
+
+def _call(
+    module: Any, given: _Given, arguments: Collection[str], conditions: Collection[str], pytorch: Callable[..., Any]
+) -> Call:
+    """`arguments`, and the `conditions` among added_cond_kwargs, are those that the caller sees to."""
+    sample, context, added = given["sample"], given["encoder_hidden_states"], given.get("added_cond_kwargs") or {}
+    used = [name for name, value in given.items() if name not in (*_USUAL, *arguments) and not _is_idle(value)]
+    if used := used + sorted(added.keys() - {"text_embeds", "time_ids", *conditions}):
+        raise unusable(used[0])
+    if not isinstance(context, Tensor):
+        raise unusable("a prompt that is not one tensor")
+    if torch.is_grad_enabled() and (module.training or _needs_gradients(given)):
+        raise unusable("gradients to compute")
+    timesteps = torch.as_tensor(given["timestep"]).to(sample.device, torch.float32, non_blocking=True).flatten()
+    y = (
+        vector(module, added)
+        if hasattr(module, "add_time_proj") and {"text_embeds", "time_ids"} <= added.keys()
+        else None
+    )
+    return Call(sample, timesteps.expand(len(sample)) if len(timesteps) == 1 else timesteps, context, y, pytorch)
+
+
+def _is_idle(argument: Any) -> bool:
+    """Pipelines pass these whether or not their feature is in use. The scale of LoRAs goes into their weights."""
+    return argument is None or (isinstance(argument, dict) and argument.keys() <= {"scale"})
+
+
+def _needs_gradients(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return any(map(_needs_gradients, value.values() if isinstance(value, dict) else value))
+    return getattr(value, "requires_grad", False)
+
+
+def _add_perturbation(additions: Additions, network: Network, batch: int) -> None:
+    names = {key: type(attention.processor).__name__ for key, (attention, _) in network.attentions.items()}
+    parts = {key: PERTURBED_ATTENTION[name] for key, name in names.items() if name in PERTURBED_ATTENTION}
+    if parts:
+        count = min(parts.values())
+        if count != max(parts.values()) or batch % count:
+            raise unusable("perturbed attention on an uneven batch")
+        additions.add_perturbation(parts, [row >= batch - batch // count for row in range(batch)])
+
+
+def _equal(ones: list[Tensor], others: list[Tensor]) -> bool:
+    return len(ones) == len(others) and all(map(torch.equal, ones, others))
+
+
+def _pack(architecture: Architecture, processors: Mapping[str, Any], prompts: list[Tensor]) -> Iterator[Tensor]:
+    for index, prompt in enumerate(prompts):
+        tokens, by_block = prompt.reshape(len(prompt), -1, prompt.shape[-1]), {}
+        for key, processor in processors.items():
+            scale = processor.scale[index]
+            if isinstance(scale, list) and any(scale):
+                raise unusable("an IP-Adapter with a scale for each image")
+            if scale and not isinstance(scale, list):
+                by_block[key] = processor.to_k_ip[index](tokens), scale * processor.to_v_ip[index](tokens)
+        if by_block:
+            yield pack_image_prompt(architecture, by_block)

@@ -1,0 +1,153 @@
+"""The blocks that a UNet and a ControlNet are made of, with their weights under the LDM checkpoint keys.
+
+Feature maps are channels-last wherever the graph is cut. That is the order in which TensorRT's
+convolutions and the transformers both work, so a cut costs no change of layout.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from . import layers as nn
+from .architecture import Architecture, Block, Layer
+from .features import PERTURBED
+from .graph import Dim, Graph, Shape
+
+BATCH = Dim("batch")
+
+
+@dataclass(frozen=True)
+class Map:
+    """A channels-last feature map, `level` halvings below the latent."""
+
+    value: str
+    channels: int
+    level: int
+
+    @property
+    def shape(self) -> Shape:
+        return (BATCH, Dim("height", self.level), Dim("width", self.level), self.channels)
+
+    @property
+    def torch_shape(self) -> Shape:
+        batch, height, width, channels = self.shape
+        return (batch, channels, height, width)
+
+
+class Blocks:
+    """Starts a graph with the inputs that both networks take, and the time embedding."""
+
+    def __init__(self, architecture: Architecture, g: Graph) -> None:
+        self.arch, self.g = architecture, g
+        self.sample = g.input("sample", (BATCH, architecture.in_channels, Dim("height"), Dim("width")))
+        timesteps = g.input("timesteps", (BATCH,), "float32")
+        if architecture.context_channels:
+            self.context = g.input("encoder_hidden_states", (BATCH, Dim("tokens"), architecture.context_channels))
+        self.embedding = self.embed(timesteps)
+        self.image_prompts: dict[str, list[tuple[str, str]]] = {}  # keys and values, by transformer block
+
+    def embed(self, timesteps: str) -> str:
+        arch, g = self.arch, self.g
+
+        def mlp(x: str, key: str, channels: int) -> str:
+            x = nn.silu(g, nn.linear(g, x, f"{key}.0", channels, arch.time_channels))
+            return nn.linear(g, x, f"{key}.2", arch.time_channels, arch.time_channels)
+
+        embedding = mlp(nn.sinusoids(g, timesteps, arch.base_channels), "time_embed", arch.base_channels)
+        if arch.y_channels:
+            y = g.input("y", (BATCH, arch.y_channels))
+            embedding = g.op("Add", embedding, mlp(y, "label_emb.0", arch.y_channels))
+        return g.cut(nn.silu(g, embedding), (BATCH, arch.time_channels))  # every user starts with this SiLU
+
+    def block(self, block: Block, x: Map, skips: list[Map]) -> Map:
+        for layer in block:
+            if layer.kind == "res":
+                x = self.res(layer, x)
+            elif layer.kind == "transformer":
+                x = self.transformer(layer, x)
+            elif layer.kind == "down":
+                x = self.down(layer, x)
+            else:
+                x = self.up(layer, x, like=skips[-1])
+        return x
+
+    def res(self, layer: Layer, x: Map) -> Map:
+        g, key, channels = self.g, layer.key, layer.channels
+        shortcut = nn.channels_first(g, x.value)
+        h = self.norm_silu(shortcut, f"{key}.in_layers.0", x.channels)
+        h = self.conv(h, f"{key}.in_layers.2", x.channels, channels)
+        time = nn.linear(g, self.embedding, f"{key}.emb_layers.1", self.arch.time_channels, channels)
+        h = g.op("Add", h, g.op("Unsqueeze", time, g.ints(2, 3)))
+        h = self.conv(self.norm_silu(h, f"{key}.out_layers.0", channels), f"{key}.out_layers.3", channels, channels)
+        if channels != x.channels:
+            shortcut = self.conv(shortcut, f"{key}.skip_connection", x.channels, channels, size=1)
+        return self.finish(g.op("Add", shortcut, h), channels, x.level)
+
+    def transformer(self, layer: Layer, x: Map) -> Map:
+        g, key, channels = self.g, layer.key, x.channels
+        project = nn.linear if layer.linear_projection else nn.pointwise
+        h = nn.group_norm(g, nn.channels_first(g, x.value), f"{key}.norm", channels, self.arch.groups, 1e-6)
+        h = g.cut(project(g, nn.channels_last(g, h), f"{key}.proj_in", channels, channels), x.shape)
+        for index in range(layer.depth):
+            h = g.cut(self.transformer_block(h, f"{key}.transformer_blocks.{index}", channels, layer.heads), x.shape)
+        h = g.op("Add", project(g, h, f"{key}.proj_out", channels, channels), x.value)
+        return replace(x, value=g.cut(h, x.shape))
+
+    def transformer_block(self, x: str, key: str, channels: int, heads: int) -> str:
+        g = self.g
+
+        def attend(name: str, queries: str, source: str, source_channels: int) -> str:
+            q = nn.linear(g, queries, f"{key}.{name}.to_q", channels, channels, bias=False)
+            k = nn.linear(g, source, f"{key}.{name}.to_k", source_channels, channels, bias=False)
+            v = nn.linear(g, source, f"{key}.{name}.to_v", source_channels, channels, bias=False)
+            h = nn.attention(g, q, k, v, channels, heads)
+            if name == "attn2":
+                for image_keys, image_values in self.image_prompts.get(key, ()):
+                    h = g.op("Add", h, nn.attention(g, q, image_keys, image_values, channels, heads))
+            elif key in self.arch.features.perturbed:
+                h = g.op("Where", g.op("Greater", PERTURBED, g.constant(0.5)), v, h)
+            return nn.linear(g, h, f"{key}.{name}.to_out.0", channels, channels)
+
+        h = g.op("Reshape", x, g.ints(0, -1, channels))  # [batch, pixels, channels]
+        normed = nn.layer_norm(g, h, f"{key}.norm1", channels)
+        h = g.op("Add", attend("attn1", normed, normed, channels), h)
+        normed = nn.layer_norm(g, h, f"{key}.norm2", channels)
+        h = g.op("Add", attend("attn2", normed, self.context, self.arch.context_channels), h)
+        normed = nn.layer_norm(g, h, f"{key}.norm3", channels)
+        h = g.op("Add", self.feed_forward(normed, f"{key}.ff.net", channels), h)
+        return g.op("Reshape", h, g.op("Shape", x))
+
+    def feed_forward(self, x: str, key: str, channels: int) -> str:
+        """Each half gets its bias after the split. Given a constant one before, TensorRT for RTX drops the gate's."""
+        g, inner = self.g, 4 * channels
+        both = nn.linear(g, x, f"{key}.0.proj", channels, 2 * inner, bias=False)
+        bias = g.op("Reshape", g.weight(f"{key}.0.proj.bias", 2 * inner), g.ints(1, 1, -1))
+        value, gate = (g.op("Add", *(nn.part(g, x, 2, start, inner) for x in (both, bias))) for start in (0, inner))
+        return nn.linear(g, g.op("Mul", value, g.op("Gelu", gate)), f"{key}.2", inner, channels)
+
+    def down(self, layer: Layer, x: Map) -> Map:
+        h = self.conv(nn.channels_first(self.g, x.value), f"{layer.key}.op", x.channels, x.channels, stride=2)
+        return self.finish(h, x.channels, x.level + 1)
+
+    def up(self, layer: Layer, x: Map, like: Map) -> Map:
+        """Grows to the size of the next skip, which is one short of double where that size is odd."""
+        g, key = self.g, f"{layer.key}.conv"
+        h = nn.double(g, nn.channels_first(g, x.value))
+        size = g.op("Slice", g.op("Shape", like.value), g.ints(1), g.ints(3))
+        if self.arch.trims_after_conv:
+            h = nn.trim(g, self.conv(h, key, x.channels, x.channels), size)
+        else:
+            h = self.conv(nn.trim(g, h, size), key, x.channels, x.channels)
+        return self.finish(h, x.channels, like.level)
+
+    def conv(self, h: str, key: str, inputs: int, outputs: int, size: int = 3, stride: int = 1) -> str:
+        return nn.conv(self.g, h, key, inputs, outputs, size, stride, self.arch.features.circular)
+
+    def norm_silu(self, h: str, key: str, channels: int) -> str:
+        return nn.silu(self.g, nn.group_norm(self.g, h, key, channels, self.arch.groups, self.arch.epsilon))
+
+    def finish(self, h: str, channels: int, level: int) -> Map:
+        """Ends a piece with the channels-first map `h`."""
+        x = Map(nn.channels_last(self.g, h), channels, level)
+        self.g.cut(x.value, x.shape)
+        return x
