@@ -18,7 +18,7 @@
     function coverButton(name) {
         const building = state.status.queue.builds.some(build => build.id === state.covering && isRunning(build));
         const cover = async() => (state.covering = (await api("POST", "builds/missed")).id);
-        return button("status", name, t("Build for this size"), cover, {disabled: building});
+        return button("status", name, t("Build for this job"), cover, {disabled: building});
     }
 
     function pill(tone, label) {

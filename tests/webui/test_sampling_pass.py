@@ -6,9 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 import stand_in
+import tiny
 import torch
 
-from trt_ext.webui import settings
+from trt_ext.engines.profile import Profile, Shape
+from trt_ext.webui import janitor, settings
 from trt_ext.webui.extension import INFOTEXT_KEY
 
 INPUTS = (torch.ones(2, 4, 8, 8), torch.ones(2), torch.ones(2, 77, 768))
@@ -76,6 +78,20 @@ def test_switching_off_within_a_pass_takes_effect_at_its_end(host):
     assert infotext(host, switch_off) == "PyTorch (no engine)"
     assert set(vars(host.unet)) == attributes
     assert [build.state for build in queue.builds()] == ["cancelled"]
+
+
+@pytest.mark.parametrize("host_does", ["offload", "unload"])
+def test_a_baked_engine_is_unloaded_when_the_hosts_own_model_goes(host, host_does, monkeypatch):
+    monkeypatch.setattr(janitor, "_POLL_SECONDS", 0.01)
+    entry = tiny.engine_for(host.unet, host.cache, Profile.fixed(Shape(2, 8, 8, 77)), baked=True)
+    controller = host.extension.controller()
+    assert entry.id in infotext(host, lambda: step(host))
+    thread = controller.janitor.thread
+    thread.join(0.2)
+    assert controller.swap.holds_weights
+    host.unet = host.unet.to("meta") if host_does == "offload" else None
+    thread.join()
+    assert not controller.swap.holds_weights
 
 
 def test_a_failing_pass_leaves_no_hook(host):

@@ -158,7 +158,7 @@ def test_a_missed_size_is_one_click_from_the_badge(tab, site):
     open_tab(tab, "txt2img")
     badge = tab.locator("#trt_ext_txt2img_badge")
     expect(badge).to_contain_text(Why.NOT_COVERED.value)
-    badge.get_by_text("Build for this size").click()
+    badge.get_by_text("Build for this job").click()
     expect(badge.locator("[data-tone=green]")).to_have_text(REFERENCE)
     assert order(tab, address, job=job)["UNet runner"].startswith(REFERENCE)
     badge.locator(".trt-ext-pill").click()

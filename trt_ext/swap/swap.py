@@ -57,7 +57,7 @@ class Swap:
         self._engines: dict[Entry, Engine] = {}
         self._used: set[Entry] = set()
         self._told: set[Reason] = set()
-        self._device: torch.device | None = None
+        self.device: torch.device | None = None
         self._tight: bool | None = None  # asked once a pass
 
     @property
@@ -112,13 +112,13 @@ class Swap:
             return Reason(Why.NO_GPU, f"It runs on {device}.")
         if self.runner != REFERENCE and (dtype := _computing_dtype(call.sample)) != torch.float16:
             return Reason(Why.PRECISION, f"It uses {dtype}.")
-        if self._device != device:
+        if self.device != device:
             try:
                 self.toolchain = Toolchain.current(self.runner, device.index or 0)
             except TrtExtError as error:
                 return Reason(Why.UNAVAILABLE, str(error))
             self.close()
-            self._device = device
+            self.device = device
         try:
             self._listed()
         except TrtExtError as error:

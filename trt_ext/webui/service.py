@@ -69,8 +69,8 @@ class Service:
 
     def cover_missed(self) -> BuildInfo:
         library, observer = self._started()
-        if need := observer.missed(catalogue.find(self.host, None)):
-            return library.cover(need)
+        if builds := [library.cover(need) for need in observer.missed(catalogue.find(self.host, None))]:
+            return builds[-1]
         raise Refused(Refusal.NOTHING_MISSED)
 
     def export(self, checkpoint_id: str | None) -> TaskInfo:

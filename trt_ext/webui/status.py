@@ -30,7 +30,7 @@ class Observer:
         outcomes = [outcome for ran in passes for outcome in (*ran.outcomes, *ran.control_outcomes)]
         engines = list(dict.fromkeys(o for o in outcomes if isinstance(o, Entry) and o in entries))
         reasons = [o for o in outcomes if isinstance(o, Reason) and o.why not in _MENDED_BY_A_BUILD]
-        if missed := self.missed(checkpoint):
+        if missed := next(iter(self.missed(checkpoint)), None):
             reasons = [ran.uncovered[missed] for ran in passes if missed in ran.uncovered][-1:]
         if not (engines or reasons):
             return self._foreseen(checkpoint, entries)
@@ -45,11 +45,12 @@ class Observer:
             status.missed = units.to_ranges(Profile.fixed(missed.shape))
         return status
 
-    def missed(self, checkpoint: Listed) -> Need | None:
-        """The last call of the latest job that no engine covered, unless one does by now."""
+    def missed(self, checkpoint: Listed) -> list[Need]:
+        """The latest job's last call that no engine covers, then those of its other networks at that shape."""
         entries = self._library.entries()
         needs = [need for ran in self._passes_of(checkpoint) for need in list(ran.uncovered)]
-        return next((need for need in reversed(needs) if not any(_covers(entry, need) for entry in entries)), None)
+        needs = [need for need in reversed(needs) if not any(_covers(entry, need) for entry in entries)]
+        return [need for need in needs if need.shape == needs[0].shape]
 
     def _passes_of(self, checkpoint: Listed) -> list[Pass]:
         if self._passes is not (passes := self._library.controller.passes):

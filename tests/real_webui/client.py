@@ -1,0 +1,102 @@
+"""Talks to a running WebUI."""
+
+import base64
+import io
+import json
+import os
+import re
+import time
+import urllib.request
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from trt_ext.webui import settings
+
+MODELS = os.environ.get("TRT_EXT_WEBUI_MODELS", "sd15_a,sd15_b,sd15_inpainting").split(",")
+LORAS = os.environ.get("TRT_EXT_WEBUI_LORAS", "sd15_lora,sd15_lora_b,sd15_loha,sd15_dora").split(",")
+ENGINE = "ONNX Runtime (reference)"
+
+
+class WebUI:
+    def __init__(self, port, cache, is_a1111):
+        self.port, self.cache, self.is_a1111 = port, cache, is_a1111
+
+    def ask(self, path, body=None):
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(
+            f"http://127.0.0.1:{self.port}{path}", data, {"Content-Type": "application/json"}
+        )
+        with urllib.request.urlopen(request, timeout=900) as answer:
+            return json.load(answer)
+
+    def set(self, **options):
+        self.ask("/sdapi/v1/options", options)
+
+    def pictures(self, on=True, route="txt2img", checkpoint=MODELS[0], **job):
+        """The pixels and the infotext of each."""
+        self.set(**{settings.ENABLED: on})
+        job = {"prompt": "a cat", "seed": 1, "steps": 2, "width": 64, "height": 64, "sampler_name": "Euler", **job}
+        overrides = {"sd_model_checkpoint": f"{checkpoint}.safetensors", **job.pop("override_settings", {})}
+        job |= {"override_settings": overrides, "override_settings_restore_afterwards": False}
+        answer = self.ask(f"/sdapi/v1/{route}", job)
+        images = [
+            np.asarray(Image.open(io.BytesIO(base64.b64decode(text))).convert("RGB"), dtype=int)
+            for text in answer["images"]
+        ]
+        return list(zip(images, json.loads(answer["info"])["infotexts"], strict=False))
+
+    def compare(self, ran=ENGINE, **job):
+        """The swap goes first, so that it cannot profit from what PyTorch's run has merged or loaded."""
+        on, off = self.pictures(True, **job), self.pictures(False, **job)
+        for (swapped, text), (plain, plain_text) in zip(on, off, strict=True):
+            assert f"UNet runner: {ran}" in text
+            assert "UNet runner" not in plain_text
+            assert ran != ENGINE or "PyTorch" not in text
+            assert plain.std() > 10
+            assert np.abs(swapped - plain).max() <= 1
+        return on[0]
+
+    def script(self, name, *first):
+        """A script's part of a job, with its own defaults after the `first` arguments."""
+        scripts = [each for each in self.ask("/sdapi/v1/script-info") if not each["is_img2img"]]
+        script = next((each for each in scripts if (each["name"] or "").startswith(name)), None)
+        if script is None:
+            pytest.skip(f"this host has no {name}")
+        defaults = [argument["value"] for argument in script["args"]] if name not in ("controlnet", "adetailer") else []
+        return {"alwayson_scripts": {script["name"]: {"args": [*first, *defaults[len(first) :]]}}}
+
+    def purposes(self, text, key="UNet runner"):
+        """What each engine that the infotext names under `key` is for, sorted."""
+        named = re.search(f'(?:, |\n){key}: ("[^"]*"|[^,]*)', text)[1]
+        return sorted(each["purpose"] for each in self.ask("/tensorrt/v1/engines")["engines"] if each["id"] in named)
+
+    def reload(self):
+        starts = (self.cache.parent / "log").read_bytes().count(b"Startup time")
+        self.ask("/probe/reload", {})
+        for _ in range(600):
+            if (self.cache.parent / "log").read_bytes().count(b"Startup time") > starts:
+                return
+            time.sleep(0.5)
+        pytest.fail("the WebUI did not come back")
+
+    def engines(self):
+        return len(list(self.cache.glob("*.json")))
+
+    def await_engines(self, count):
+        for _ in range(600):
+            if self.engines() >= count:
+                return
+            time.sleep(0.2)
+        pytest.fail(f"{self.cache} never held {count} engines")
+
+
+def differs(one, other):
+    return np.abs(one - other).mean() > 2
+
+
+def png(pixels):
+    file = io.BytesIO()
+    Image.fromarray(pixels.astype("uint8")).save(file, "PNG")
+    return base64.b64encode(file.getvalue()).decode()

@@ -1,0 +1,73 @@
+"""The swap in a real WebUI on the CPU, with the reference runner in TensorRT's place. Random weights will do.
+
+TRT_EXT_WEBUI           The WebUI's folder. Its Python needs onnx and onnxruntime.
+TRT_EXT_WEBUI_COMMAND   What starts it there on the CPU; by default `python launch.py`.
+TRT_EXT_WEBUI_MODELS    Two SD 1.5 checkpoints and an inpainting one that it can find, with commas between them.
+TRT_EXT_WEBUI_LORAS     Likewise two LoRAs, a LoHa and a DoRA.
+TRT_EXT_WEBUI_DATA      A folder whose `extensions` and `models` it gets too: ADetailer with a detector that finds two
+                        faces, Mikubill's ControlNet for A1111, and in models/ControlNet files for SD 1.5 whose names
+                        start with control, t2iadapter and ip-adapter. A test skips where it lacks its own.
+"""
+
+import json
+import os
+import shlex
+import shutil
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+from client import WebUI
+
+from trt_ext.webui import settings
+
+FOLDER, DATA = os.environ.get("TRT_EXT_WEBUI"), os.environ.get("TRT_EXT_WEBUI_DATA")
+
+
+@pytest.fixture(scope="session")
+def started(tmp_path_factory):
+    if not FOLDER:
+        pytest.skip("TRT_EXT_WEBUI names no WebUI")
+    data = tmp_path_factory.mktemp("data")
+    (data / "extensions" / "probe" / "scripts").mkdir(parents=True)
+    shutil.copy(Path(__file__).with_name("probe.py"), data / "extensions" / "probe" / "scripts")
+    (data / "extensions" / "trt").symlink_to(Path(__file__).parents[2], target_is_directory=True)
+    for item in (*Path(DATA).glob("extensions/*"), *Path(DATA).glob("models/*")) if DATA else ():
+        (data / item.parent.name).mkdir(exist_ok=True)
+        (data / item.parent.name / item.name).symlink_to(item.resolve(), target_is_directory=True)
+    (data / "config.json").write_text(json.dumps({"res_step": 8, "VERSION_UID": "PY313"}))  # for Neo: any multiple of 8
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = shlex.split(os.environ.get("TRT_EXT_WEBUI_COMMAND", "python launch.py"))
+    command += ["--api", "--port", str(port), "--data-dir", str(data)]
+    environment = os.environ | {"TRT_EXT_RUNNER": "onnxruntime", "TRT_EXT_CACHE": str(data / "engines")}
+    environment["PYTHONUNBUFFERED"] = "1"
+    with (data / "log").open("wb") as log:
+        host = subprocess.Popen(command, cwd=FOLDER, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+    try:
+        while b"Startup time" not in (data / "log").read_bytes():  # an earlier request can break the start
+            assert host.poll() is None, (data / "log").read_text()
+            time.sleep(0.5)
+        time.sleep(2)  # under --nowebui the port opens after that line
+        yield WebUI(port, data / "engines", is_a1111=not Path(FOLDER, "modules_forge").exists())
+    finally:
+        host.kill()
+        host.wait()
+    assert "trt_ext/" not in (data / "log").read_text().replace("\\", "/"), f"there is a traceback in {data / 'log'}"
+
+
+@pytest.fixture(scope="session")
+def webui(started):
+    """With the default engine in place, and no builds after it."""
+    _, text = started.pictures()[0]
+    assert "UNet runner: PyTorch (no engine)" in text
+    started.await_engines(1)
+    started.set(**{settings.PREPARATION: settings.MANUAL})
+    return started
+
+
+@pytest.fixture(scope="session")
+def plain(webui):
+    return webui.compare()[0]

@@ -1,0 +1,137 @@
+"""The automatic swap in a real WebUI."""
+
+import os
+
+import numpy as np
+import pytest
+from client import ENGINE, LORAS, MODELS, differs, png
+
+from trt_ext.webui import settings
+
+
+def test_the_counter_shows_that_the_swap_ran(webui, plain):
+    def engine_calls():
+        return sum(count for ran, count in webui.ask("/tensorrt/v1/status")["calls"].items() if ran != "pytorch")
+
+    webui.set(**{settings.ENABLED: True})
+    before = engine_calls()
+    assert np.array_equal(webui.pictures(steps=2)[0][0], plain)
+    assert engine_calls() == before + 2
+    webui.pictures(on=False)
+    webui.set(**{settings.ENABLED: True})
+    assert engine_calls() == before + 2
+
+
+def test_an_odd_size_with_uneven_prompts(webui):
+    pixels, _ = webui.compare(width=72, height=88, prompt="a cat " * 50)
+    if pixels.shape == (64, 64, 3):
+        pytest.skip("this host rounds a first pass to 64 pixels; its hires pass has an odd size")
+    assert pixels.shape == (88, 72, 3)
+
+
+def test_an_odd_batch(webui):
+    webui.compare(prompt="a cat AND a dog", steps=1)
+
+
+def test_hires_fix_records_each_pass(webui):
+    pixels, text = webui.compare(
+        enable_hr=True, hr_scale=1.375, hr_upscaler="None", hr_additional_modules=[], steps=1, denoising_strength=0.6
+    )
+    assert f"Hires UNet runner: {ENGINE}" in text
+    assert pixels.shape == (88, 88, 3)
+
+
+def test_img2img(webui, plain):
+    webui.compare(route="img2img", init_images=[png(plain)], denoising_strength=0.6)
+
+
+def test_an_unknown_hook_sends_the_call_to_pytorch(webui, plain):
+    webui.ask("/probe/hook", {})
+    try:
+        assert differs(webui.compare("PyTorch (modified)")[0], plain)
+    finally:
+        webui.ask("/probe/hook", {})
+    assert np.array_equal(webui.pictures()[0][0], plain)
+
+
+def test_a_feature_of_the_host_sends_the_call_to_pytorch(webui, plain):
+    if webui.is_a1111:
+        webui.set(hypertile_enable_unet=True)
+        assert "PyTorch (feature)" in webui.pictures(steps=1)[0][1]
+        webui.set(hypertile_enable_unet=False)
+    try:
+        assert "UNet runner: PyTorch (" in webui.pictures(steps=1, override_settings={"token_merging_ratio": 0.5})[0][1]
+    finally:
+        webui.set(token_merging_ratio=0)
+    assert np.array_equal(webui.pictures()[0][0], plain)
+
+
+def test_an_unmerged_lora_in_a1111_runs_on_pytorch(webui, plain):
+    if not webui.is_a1111:
+        pytest.skip("the setting is A1111's")
+    webui.set(lora_functional=True)
+    try:
+        assert differs(webui.compare("PyTorch (feature)", prompt=f"a cat <lora:{LORAS[0]}:1>")[0], plain)
+    finally:
+        webui.set(lora_functional=False)
+    assert np.array_equal(webui.pictures()[0][0], plain)
+
+
+def test_switched_off_it_leaves_no_trace(webui):
+    webui.pictures(steps=1)
+    assert "forward" not in webui.ask("/probe/traces", {})
+    webui.set(**{settings.ENABLED: False})
+    assert webui.ask("/probe/traces", {}) == []
+
+
+def test_the_grid_has_an_axis(webui):
+    script = next(s for s in webui.ask("/sdapi/v1/script-info") if s["name"] == "x/y/z plot" and not s["is_img2img"])
+    arguments = [argument["value"] for argument in script["args"]]
+    arguments[0:3] = [script["args"][0]["choices"].index("[TensorRT] Enabled"), "True,False", ["True", "False"]]
+    arguments[3:9] = [0, "", [], 0, "", []]
+    arguments[next(i for i, argument in enumerate(script["args"]) if argument["label"] == "Include Sub Images")] = True
+    (on, on_text), (off, off_text) = webui.pictures(script_name="x/y/z plot", script_args=arguments, steps=1)[-2:]
+    assert ENGINE in on_text
+    assert "UNet runner" not in off_text
+    assert np.abs(on - off).max() <= 1
+
+
+def test_a_shape_used_again_gets_its_own_engine_but_not_within_the_job(webui):
+    webui.set(**{settings.PREPARATION: settings.BACKGROUND})
+    before = webui.engines()
+    try:
+        texts = [text for _, text in webui.pictures(n_iter=4, steps=1, width=128, do_not_save_grid=True)]
+        webui.await_engines(before + 1)
+        texts.append(webui.pictures(steps=1, width=128)[0][1])
+    finally:
+        webui.set(**{settings.PREPARATION: settings.MANUAL})
+    *job, after = (text.partition(f"{ENGINE} ")[2][:12] for text in texts)
+    assert len(set(job)) == 1
+    assert after not in ("", job[0])
+
+
+def test_a_size_past_the_profile_runs_on_pytorch(webui):
+    assert "UNet runner: PyTorch (not covered)" in webui.pictures(steps=1, prompt="cat BREAK " * 21)[0][1]
+
+
+@pytest.mark.skipif("--nowebui" in os.environ.get("TRT_EXT_WEBUI_COMMAND", ""), reason="there is no UI")
+def test_reload_ui_leaves_one_working_swap(webui, plain):
+    webui.reload()
+    pixels, text = webui.pictures()[0]
+    assert np.array_equal(pixels, plain)
+    assert f"UNet runner: {ENGINE}" in text
+    assert "PyTorch" not in text
+
+
+def test_a_refiner_and_another_checkpoint_use_the_same_engine(webui, plain):
+    refined, _ = webui.compare(refiner_checkpoint=f"{MODELS[1]}.safetensors", refiner_switch_at=0.4, steps=3)
+    assert differs(refined, webui.pictures(steps=3)[0][0])
+    assert np.array_equal(webui.pictures()[0][0], plain)
+
+
+def test_a_job_can_wait_for_the_engine_of_an_inpainting_model(webui, plain):
+    webui.set(**{settings.PREPARATION: settings.WAIT})
+    mask = png(np.tril(np.full((64, 64), 255)))
+    job = {"route": "img2img", "checkpoint": MODELS[2], "init_images": [png(plain)], "mask": mask}
+    webui.pictures(on=False, **job)  # the VAE's encoder draws from the global generator, as the last job left it
+    webui.compare(**job)
