@@ -5,6 +5,8 @@ from diffusers import ControlNetModel, T2IAdapter
 from diffusers.models.attention_processor import PAGCFGIdentitySelfAttnProcessor2_0
 from peft import LoraConfig
 
+from trt_ext.swap.check import relative_error
+
 IMAGE_CHANNELS = 16
 
 
@@ -36,6 +38,12 @@ def control(model, inputs, **more):
     with torch.no_grad():
         skips, middle = model(*inputs[:3], hint, added_cond_kwargs=inputs.added, return_dict=False, **more)
     return {"down_block_additional_residuals": skips, "mid_block_additional_residual": middle}
+
+
+def worst_error(residuals, expected):
+    """Of two results of `control`."""
+    (skips, middle), (their_skips, their_middle) = residuals.values(), expected.values()
+    return max(relative_error(*pair) for pair in zip([*skips, middle], [*their_skips, their_middle], strict=True))
 
 
 def t2i_adapter(unet, inputs):

@@ -1,29 +1,29 @@
 """ControlNet and the other features through `accelerate`, against diffusers' own results."""
 
+from types import SimpleNamespace
+
 import features
 import numpy as np
 import pytest
 import tiny
 import torch
 from diffusers import ControlNetUnionModel, StableDiffusionControlNetPipeline
+from diffusers.utils.torch_utils import apply_freeu
 from tiny import assert_on_engine, on_pytorch
 
 from trt_ext.cli.pytorch import Inputs
 from trt_ext.engines.cache import EngineCache, Weights
 from trt_ext.engines.profile import Shape
 from trt_ext.engines.toolchain import Toolchain
+from trt_ext.hosts.forge_patches import freeu_strengths
 from trt_ext.networks.architecture import with_features
 from trt_ext.networks.features import MIDDLE_RESIDUAL, Features, encoder_residual, skip_residual
 from trt_ext.networks.live import recognise_module
 from trt_ext.swap.check import relative_error
+from trt_ext.swap.reasons import Refused
 
 ODD = Shape(3, 9, 11, 77)
 VISIBLE = 0.05  # well above what the tolerances let through
-
-
-class Pipe:
-    def __init__(self, unet, controlnet):
-        self.unet, self.controlnet = unet, controlnet
 
 
 def purposes(folder):
@@ -81,6 +81,20 @@ def test_tensorrt_builds_every_feature_and_a_controlnet_with_dynamic_shapes(tmp_
         assert EngineCache(tmp_path).build(architecture, tiny.DYNAMIC, Toolchain.current("tensorrt")).bytes > 10_000
 
 
+def test_a_forges_freeu_is_read_from_what_it_does_and_refused_where_that_is_something_else():
+    architecture = recognise_module(tiny.unet()).architecture
+
+    def patch(x, skip, options):
+        return apply_freeu(0 if x.shape[1] == 64 else 2, x, skip, s1=0.3, b1=1.4)
+
+    found = freeu_strengths(architecture, patch, {})
+    assert list(found) == [0, 1, 2]
+    assert found[0] == pytest.approx((0.4, 0, -0.7), abs=1e-5)
+    for other in (lambda x, skip, options: (2 * x, skip), lambda x, skip, options: (x, 0.5 * skip)):
+        with pytest.raises(Refused):
+            freeu_strengths(architecture, other, {})
+
+
 def test_a_feature_without_its_engine_runs_on_pytorch_and_says_which(runner, common_cache):
     unet = tiny.unet(runner=runner)
     inputs = Inputs.random(unet, tiny.SHAPE)
@@ -104,18 +118,12 @@ SMALL_CONTROLNET = {"down_block_types": ["DownBlock2D"] * 3, "transformer_layers
 def test_the_controlnet_model_runs_on_an_engine(family, config, runner, tmp_path):
     unet = tiny.unet(tiny.FAMILIES[family], runner=runner)
     model, inputs = features.controlnet(unet, **config), Inputs.random(unet, ODD)
+    assert any("attn" in name for name, _ in model.named_parameters()) != (config is SMALL_CONTROLNET)
     settings = [{}, {"conditioning_scale": 0.6, "guess_mode": True}]
     expected = [features.control(model, inputs, **more) for more in settings]
-    with tiny.swapped(Pipe(unet, model), tmp_path, runner, build=True) as swap:
+    with tiny.swapped(SimpleNamespace(unet=unet, controlnet=model), tmp_path, runner, build=True) as swap:
         for more, wanted in zip(settings, expected, strict=True):
-            (skips, middle), (their_skips, their_middle) = (
-                features.control(model, inputs, **more).values(),
-                wanted.values(),
-            )
-            errors = [
-                relative_error(*pair) for pair in zip([*skips, middle], [*their_skips, their_middle], strict=True)
-            ]
-            assert max(errors) < tiny.TOLERANCE[runner]
+            assert features.worst_error(features.control(model, inputs, **more), wanted) < tiny.TOLERANCE[runner]
     assert (swap.controlnets[0].engine_calls, swap.controlnets[0].reason) == (2, None)
     assert purposes(tmp_path) == [["ControlNet model"]]
     assert "forward" not in vars(model)
@@ -145,7 +153,10 @@ def test_a_union_controlnet_stays_on_pytorch(reference, tmp_path):
     model = ControlNetUnionModel(**config, num_trans_channel=32, num_proj_channel=32).eval()
     inputs, kinds = Inputs.random(unet, tiny.SHAPE), torch.eye(6)[[0, 0]]
     arguments = (*inputs[:3], [features.noise(unet, 2, 3, 64, 64)], kinds, [0])
-    with tiny.swapped(Pipe(unet, model), tmp_path, "onnxruntime", build=True) as swap, torch.no_grad():
+    with (
+        tiny.swapped(SimpleNamespace(unet=unet, controlnet=model), tmp_path, "onnxruntime", build=True) as swap,
+        torch.no_grad(),
+    ):
         skips, middle = model(*arguments, added_cond_kwargs=inputs.added, return_dict=False)
         residuals = {"down_block_additional_residuals": skips, "mid_block_additional_residual": middle}
         assert_on_engine(swap, unet, "onnxruntime", **residuals)

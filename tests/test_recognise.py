@@ -17,7 +17,7 @@ from trt_ext.errors import ModelError
 from trt_ext.networks.checkpoint import open_checkpoint
 from trt_ext.networks.diffusers_config import config_for
 from trt_ext.networks.live import recognise_module
-from trt_ext.networks.recognise import family
+from trt_ext.networks.recognise import family, recognise
 from trt_ext.networks.unet import unet_graph
 
 LAYOUTS = Path(__file__).parents[2] / "shared" / "layouts"
@@ -54,6 +54,13 @@ def real_shapes(config):
 @needs_layouts
 def test_every_listing_has_a_case():
     assert {path.stem for path in LAYOUTS.glob("*.tsv")} <= UNETS.keys() | OTHERS.keys()
+
+
+@needs_layouts
+def test_a_real_controlnet_is_recognised_without_its_hint_block():
+    shapes = {key.removeprefix("control_model."): tuple(shape) for key, shape in listing("sd15_controlnet").items()}
+    architecture = recognise({key: shape for key, shape in shapes.items() if "input_hint_block" not in key})
+    assert (architecture.network, family(architecture), len(architecture.skips)) == ("controlnet", "sd1", 12)
 
 
 @needs_layouts

@@ -140,6 +140,18 @@ def test_perturbed_attention_leaves_the_main_call_on_the_engine(webui, plain):
     assert differs(on, plain)
 
 
+@pytest.mark.parametrize("script", ["selfattentionguidance", "kohya hrfix", "hypertile integrated"])
+def test_another_patch_runs_on_pytorch(webui, script):
+    webui.compare("PyTorch (feature)", **webui.script(script, True), steps=1)
+
+
+def test_reference_only_runs_on_pytorch(webui, plain):
+    reference = unit(webui, "control", 255 - plain) | {"module": "reference_only", "model": "None"}
+    job = webui.script("controlnet", reference) | {"steps": 1}
+    webui.pictures(on=False, **job)  # the VAE's encoder draws from the global generator, as the last job left it
+    assert differs(webui.compare("PyTorch (", **job)[0], webui.pictures(steps=1)[0][0])
+
+
 def test_adetailer_with_its_own_lora_checkpoint_and_size(webui, plain):
     own = {
         "ad_model": "mediapipe_face_full",
