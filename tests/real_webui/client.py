@@ -35,9 +35,9 @@ class WebUI:
         self.ask("/sdapi/v1/options", options)
 
     def pictures(self, on=True, route="txt2img", checkpoint=MODELS[0], **job):
-        """The pixels and the infotext of each."""
+        """The pixels and the infotext of each. Of several steps, the last is too small to show in them."""
         self.set(**{settings.ENABLED: on})
-        job = {"prompt": "a cat", "seed": 1, "steps": 2, "width": 64, "height": 64, "sampler_name": "Euler", **job}
+        job = {"prompt": "a cat", "seed": 1, "steps": 1, "width": 64, "height": 64, "sampler_name": "Euler", **job}
         overrides = {"sd_model_checkpoint": f"{checkpoint}.safetensors", **job.pop("override_settings", {})}
         job |= {"override_settings": overrides, "override_settings_restore_afterwards": False}
         answer = self.ask(f"/sdapi/v1/{route}", job)

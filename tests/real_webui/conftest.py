@@ -19,11 +19,12 @@ import time
 from pathlib import Path
 
 import pytest
-from client import WebUI
+from client import MODELS, WebUI
 
 from trt_ext.webui import settings
 
 FOLDER, DATA = os.environ.get("TRT_EXT_WEBUI"), os.environ.get("TRT_EXT_WEBUI_DATA")
+_FOR_NEO = {"res_step": 8, "VERSION_UID": "PY313"}  # any multiple of 8, and no prompt at the start
 
 
 @pytest.fixture(scope="session")
@@ -37,7 +38,7 @@ def started(tmp_path_factory):
     for item in (*Path(DATA).glob("extensions/*"), *Path(DATA).glob("models/*")) if DATA else ():
         (data / item.parent.name).mkdir(exist_ok=True)
         (data / item.parent.name / item.name).symlink_to(item.resolve(), target_is_directory=True)
-    (data / "config.json").write_text(json.dumps({"res_step": 8, "VERSION_UID": "PY313"}))  # for Neo: any multiple of 8
+    (data / "config.json").write_text(json.dumps({"sd_model_checkpoint": f"{MODELS[0]}.safetensors", **_FOR_NEO}))
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = shlex.split(os.environ.get("TRT_EXT_WEBUI_COMMAND", "python launch.py"))

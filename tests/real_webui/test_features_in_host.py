@@ -47,7 +47,7 @@ def unit(webui, kind, picture, **more):
 
 def test_lora_a_then_b_then_none_then_a_is_a_again(webui):
     before = webui.engines()
-    pictures = [webui.pictures(prompt=prompt, steps=1)[0] for prompt in (lora(a=1), lora(b=1), lora(), lora(a=1))]
+    pictures = [webui.pictures(prompt=prompt)[0] for prompt in (lora(a=1), lora(b=1), lora(), lora(a=1))]
     (a, _), (b, _), (none, _), (again, _) = pictures
     assert all(ENGINE in text and "PyTorch" not in text for _, text in pictures)
     assert differs(a, b) and differs(b, none) and differs(none, a)
@@ -61,14 +61,14 @@ def test_loras_of_each_kind(webui, plain, strengths):
 
 
 def test_the_hires_pass_has_another_lora(webui):
-    job = {"prompt": lora(a=1), "steps": 1, **HIRES}
+    job = {"prompt": lora(a=1), **HIRES}
     pixels, text = webui.compare(**job, hr_prompt=lora(b=1))
     assert f"Hires UNet runner: {ENGINE}" in text
     assert differs(pixels, webui.pictures(**job)[0][0])
 
 
 def test_a_feature_runs_on_pytorch_until_its_engine_is_built_in_the_background(webui, plain):
-    job = webui.script("controlnet", unit(webui, "control", plain)) | {"steps": 1}
+    job = webui.script("controlnet", unit(webui, "control", plain))
     first, text = webui.compare("PyTorch (no feature engine)", **job)
     assert "Control runner: PyTorch (no feature engine)" in text
     before = webui.engines()
@@ -91,14 +91,14 @@ def test_a_feature_runs_on_pytorch_until_its_engine_is_built_in_the_background(w
 def test_two_controlnet_units_with_guidance_ranges(waiting, plain):
     early = {"guidance_end": 0.3}
     units = [unit(waiting, "control", plain, **early), unit(waiting, "control", 255 - plain, weight=0.5, **early)]
-    pixels, text = waiting.compare(**waiting.script("controlnet", *units))
-    assert differs(pixels, plain)
+    pixels, text = waiting.compare(**waiting.script("controlnet", *units), steps=3)
+    assert differs(pixels, waiting.pictures(on=False, steps=3)[0][0])
     assert waiting.purposes(text) == [[], ["ControlNet"]]
     assert waiting.purposes(text, "Control runner") == [["ControlNet model"]]
 
 
 def test_controlnet_in_a_hires_pass_of_an_odd_size(waiting, plain):
-    job = waiting.script("controlnet", unit(waiting, "control", plain)) | HIRES | {"hr_scale": 1.375, "steps": 1}
+    job = waiting.script("controlnet", unit(waiting, "control", plain)) | HIRES | {"hr_scale": 1.375}
     _, text = waiting.compare(**job)
     assert waiting.purposes(text, "Hires UNet runner") == [["ControlNet"]]
     assert waiting.purposes(text, "Hires Control runner") == [["ControlNet model"]]
@@ -112,9 +112,9 @@ def test_a_t2i_adapter(waiting, plain):
 
 def test_an_ip_adapter_with_a_weight_and_an_end(waiting, plain):
     pixels, text = waiting.compare(
-        **waiting.script("controlnet", unit(waiting, "ip-adapter", plain, weight=0.8, guidance_end=0.3))
+        **waiting.script("controlnet", unit(waiting, "ip-adapter", plain, weight=0.8, guidance_end=0.3)), steps=3
     )
-    assert differs(pixels, plain)
+    assert differs(pixels, waiting.pictures(on=False, steps=3)[0][0])
     assert waiting.purposes(text) == [[], ["IP-Adapter"]]
 
 
@@ -132,24 +132,25 @@ def test_tiling(waiting, plain):
     assert waiting.purposes(text) == [["Tiling"]]
 
 
-def test_perturbed_attention_leaves_the_main_call_on_the_engine(webui, plain):
-    job = webui.script("perturbedattention", True, 30.0)
+def test_perturbed_attention_leaves_the_main_call_on_the_engine(webui):
+    size = {"width": 128, "height": 128, "steps": 2}  # the middle block needs more than one pixel to attend to
+    job = webui.script("perturbedattention", True, 30.0) | size
     (on, text), (off, _) = webui.pictures(**job)[0], webui.pictures(on=False, **job)[0]
     assert f"UNet runner: {ENGINE}" in text and "x2 + PyTorch (feature) x2" in text
     assert np.abs(on - off).max() <= 1
-    assert differs(on, plain)
+    assert differs(on, webui.pictures(on=False, **size)[0][0])
 
 
 @pytest.mark.parametrize("script", ["selfattentionguidance", "kohya hrfix", "hypertile integrated"])
 def test_another_patch_runs_on_pytorch(webui, script):
-    webui.compare("PyTorch (feature)", **webui.script(script, True), steps=1)
+    webui.compare("PyTorch (feature)", **webui.script(script, True))
 
 
 def test_reference_only_runs_on_pytorch(webui, plain):
     reference = unit(webui, "control", 255 - plain) | {"module": "reference_only", "model": "None"}
-    job = webui.script("controlnet", reference) | {"steps": 1}
+    job = webui.script("controlnet", reference)
     webui.pictures(on=False, **job)  # the VAE's encoder draws from the global generator, as the last job left it
-    assert differs(webui.compare("PyTorch (", **job)[0], webui.pictures(steps=1)[0][0])
+    assert differs(webui.compare("PyTorch (", **job)[0], webui.pictures()[0][0])
 
 
 def test_adetailer_with_its_own_lora_checkpoint_and_size(webui, plain):
@@ -168,7 +169,7 @@ def test_adetailer_with_its_own_lora_checkpoint_and_size(webui, plain):
     pixels, text = webui.compare(**job)
     assert differs(pixels, plain)
     assert f"ADetailer UNet runner: {ENGINE}" in text
-    assert sum(webui.ask("/tensorrt/v1/status")["calls"].values()) >= calls + 2 + 2
+    assert sum(webui.ask("/tensorrt/v1/status")["calls"].values()) >= calls + 3
     pixels, text = webui.pictures()[0]
     assert np.array_equal(pixels, plain)
     assert "ADetailer" not in text
@@ -187,9 +188,9 @@ def test_fp8_storage_and_online_loras(webui, plain):
 
     store("Enable" if webui.is_a1111 else "float8-e4m3fn (fp16 LoRA)")
     try:
-        pixels, _ = webui.compare(prompt=lora(a=1), steps=1)
+        pixels, _ = webui.compare(prompt=lora(a=1))
         storage = webui.ask("/probe/storage", {})
-        assert differs(pixels, webui.compare(steps=1)[0])
+        assert differs(pixels, webui.compare()[0])
     finally:
         store(options[key])
     assert "torch.float8_e4m3fn" in storage["types"]

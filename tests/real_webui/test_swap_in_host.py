@@ -15,11 +15,9 @@ def test_the_counter_shows_that_the_swap_ran(webui, plain):
 
     webui.set(**{settings.ENABLED: True})
     before = engine_calls()
-    assert np.array_equal(webui.pictures(steps=2)[0][0], plain)
-    assert engine_calls() == before + 2
-    webui.pictures(on=False)
+    webui.compare(steps=3)
     webui.set(**{settings.ENABLED: True})
-    assert engine_calls() == before + 2
+    assert engine_calls() == before + 3
 
 
 def test_an_odd_size_with_uneven_prompts(webui):
@@ -30,12 +28,12 @@ def test_an_odd_size_with_uneven_prompts(webui):
 
 
 def test_an_odd_batch(webui):
-    webui.compare(prompt="a cat AND a dog", steps=1)
+    webui.compare(prompt="a cat AND a dog")
 
 
 def test_hires_fix_records_each_pass(webui):
     pixels, text = webui.compare(
-        enable_hr=True, hr_scale=1.375, hr_upscaler="None", hr_additional_modules=[], steps=1, denoising_strength=0.6
+        enable_hr=True, hr_scale=1.375, hr_upscaler="None", hr_additional_modules=[], denoising_strength=0.6
     )
     assert f"Hires UNet runner: {ENGINE}" in text
     assert pixels.shape == (88, 88, 3)
@@ -57,10 +55,10 @@ def test_an_unknown_hook_sends_the_call_to_pytorch(webui, plain):
 def test_a_feature_of_the_host_sends_the_call_to_pytorch(webui, plain):
     if webui.is_a1111:
         webui.set(hypertile_enable_unet=True)
-        assert "PyTorch (feature)" in webui.pictures(steps=1)[0][1]
+        assert "PyTorch (feature)" in webui.pictures()[0][1]
         webui.set(hypertile_enable_unet=False)
     try:
-        assert "UNet runner: PyTorch (" in webui.pictures(steps=1, override_settings={"token_merging_ratio": 0.5})[0][1]
+        assert "UNet runner: PyTorch (" in webui.pictures(override_settings={"token_merging_ratio": 0.5})[0][1]
     finally:
         webui.set(token_merging_ratio=0)
     assert np.array_equal(webui.pictures()[0][0], plain)
@@ -78,7 +76,7 @@ def test_an_unmerged_lora_in_a1111_runs_on_pytorch(webui, plain):
 
 
 def test_switched_off_it_leaves_no_trace(webui):
-    webui.pictures(steps=1)
+    webui.pictures()
     assert "forward" not in webui.ask("/probe/traces", {})
     webui.set(**{settings.ENABLED: False})
     assert webui.ask("/probe/traces", {}) == []
@@ -90,7 +88,7 @@ def test_the_grid_has_an_axis(webui):
     arguments[0:3] = [script["args"][0]["choices"].index("[TensorRT] Enabled"), "True,False", ["True", "False"]]
     arguments[3:9] = [0, "", [], 0, "", []]
     arguments[next(i for i, argument in enumerate(script["args"]) if argument["label"] == "Include Sub Images")] = True
-    (on, on_text), (off, off_text) = webui.pictures(script_name="x/y/z plot", script_args=arguments, steps=1)[-2:]
+    (on, on_text), (off, off_text) = webui.pictures(script_name="x/y/z plot", script_args=arguments)[-2:]
     assert ENGINE in on_text
     assert "UNet runner" not in off_text
     assert np.abs(on - off).max() <= 1
@@ -100,9 +98,9 @@ def test_a_shape_used_again_gets_its_own_engine_but_not_within_the_job(webui):
     webui.set(**{settings.PREPARATION: settings.BACKGROUND})
     before = webui.engines()
     try:
-        texts = [text for _, text in webui.pictures(n_iter=4, steps=1, width=128, do_not_save_grid=True)]
+        texts = [text for _, text in webui.pictures(n_iter=4, width=128, do_not_save_grid=True)]
         webui.await_engines(before + 1)
-        texts.append(webui.pictures(steps=1, width=128)[0][1])
+        texts.append(webui.pictures(width=128)[0][1])
     finally:
         webui.set(**{settings.PREPARATION: settings.MANUAL})
     *job, after = (text.partition(f"{ENGINE} ")[2][:12] for text in texts)
@@ -111,7 +109,7 @@ def test_a_shape_used_again_gets_its_own_engine_but_not_within_the_job(webui):
 
 
 def test_a_size_past_the_profile_runs_on_pytorch(webui):
-    assert "UNet runner: PyTorch (not covered)" in webui.pictures(steps=1, prompt="cat BREAK " * 21)[0][1]
+    assert "UNet runner: PyTorch (not covered)" in webui.pictures(prompt="cat BREAK " * 21)[0][1]
 
 
 @pytest.mark.skipif("--nowebui" in os.environ.get("TRT_EXT_WEBUI_COMMAND", ""), reason="there is no UI")
