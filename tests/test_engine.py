@@ -112,7 +112,7 @@ def test_it_prints_every_tensor_with_its_ranges(engine):
 def test_the_calls_of_nvidias_extension(runner, scaling_model, tmp_path):
     engine = Engine(str(tmp_path / "m.trt"))
     assert "not loaded" in str(engine)
-    engine.build(str(scaling_model), True, input_profile=[RANGES], timing_cache=str(tmp_path / "timings"))
+    assert engine.build(str(scaling_model), True, input_profile=[RANGES], timing_cache=str(tmp_path / "timings")) == 0
     engine.load()
     engine.activate(True)
     assert "x: float32 min=(1, 4) opt=(2, 4) max=(8, 4)" in str(engine)

@@ -25,12 +25,36 @@ class BuildCancelled(BuildError):
     """A build was stopped on request."""
 
 
+class ReadError(BuildError, ModelError):
+    """An ONNX file, or a file that it needs, is missing or is something else."""
+
+
+class ParseError(BuildError):
+    """A node of an ONNX model is wrong, or has an operator that the runner lacks."""
+
+
+class SaveError(BuildError):
+    """An engine, or a run's result, could not be written."""
+
+
 class CacheError(TrtExtError):
     """The engine cache cannot be read or written, or lacks the engine asked for."""
 
 
 class EngineError(TrtExtError):
     """An engine could not be loaded, given its tensors, or run."""
+
+
+class LoadError(EngineError):
+    """An engine's file is missing or damaged, or does not suit this machine."""
+
+
+class BindError(EngineError):
+    """A tensor is missing, unknown, or not as the engine takes it."""
+
+
+class RunError(EngineError):
+    """An engine failed as it ran."""
 
 
 class MigrationError(TrtExtError):

@@ -5,20 +5,26 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .engines.archive import EngineFile
 from .engines.binding import Binding
-from .engines.program import Sizes
+from .engines.foreign_runner import ForeignRunner, WaitingSession
+from .engines.program import Program, Ranges, Sizes, TensorInfo, TensorSpec
 from .engines.reference_runner import ReferenceRunner, ReferenceSession
 from .engines.tensorrt_runner import TensorRtRunner, TensorRtSession
-from .engines.toolchain import REFERENCE, chosen_runner
-from .errors import BuildError, EngineError
+from .engines.toolchain import REFERENCE, Toolchain, chosen_runner
+from .errors import BindError, EngineError, LoadError, RunError, SaveError
+from .runtime.plugins import load_plugins
 
 __all__ = ["Engine"]
 
@@ -26,7 +32,7 @@ _KEPT_SHAPES = 6  # for each, the contexts and the CUDA graph stay ready
 _log = logging.getLogger("trt_ext")
 
 _PathLike = str | os.PathLike[str]
-_Ranges = Mapping[str, Sequence[Sequence[int]]]
+_Session = TensorRtSession | WaitingSession | ReferenceSession
 
 
 class Engine:
@@ -35,47 +41,91 @@ class Engine:
     A failure raises a `TrtExtError`. One `Engine` serves one thread at a time.
     """
 
-    def __init__(self, engine_path: _PathLike) -> None:
+    def __init__(self, engine_path: _PathLike, *, plugins: _PathLike | None = None) -> None:
+        """`plugins` is a folder of libraries that the engine needs, both to be built and to be loaded."""
         self.engine_path = engine_path
         self.tensors: dict[str, Tensor] = {}  # the buffers for the latest shapes; each call overwrites them
+        # Scripts for NVIDIA's Engine size scratch memory by the one and hand it to the other. Ours needs none.
+        self.engine: SimpleNamespace | None = None
+        self.context: SimpleNamespace | None = None
+        self._plugins = Path(plugins).absolute() if plugins else None
+        self._built: Program | None = None  # a bare plan describes itself only on a GPU
         self._runner: TensorRtRunner | ReferenceRunner | None = None
-        self._sessions: dict[tuple[Sizes, ...], TensorRtSession | ReferenceSession] = {}
+        self._sessions: dict[tuple[Sizes, ...], _Session] = {}
         self._checked_layout: object = None
+
+    @classmethod
+    def from_onnx(
+        cls,
+        path: _PathLike,
+        input_profile: Ranges | Sequence[Ranges] | None = None,
+        *,
+        fp16: bool = False,
+        workspace: int | None = None,
+        enable_refit: bool = False,
+        plugins: _PathLike | None = None,
+        cache: _PathLike | None = None,
+    ) -> Engine:
+        """The cached engine for this model, these options and this machine, built first if there is none.
+
+        `input_profile` gives each dynamic input's minimum, optimum and maximum shape; a list gives several profiles.
+        `workspace` is in bytes. The engine is loaded at its first use.
+        """
+        from .engines.jobs import Control  # these import onnx, which running an engine does not need
+        from .engines.onnx_cache import OnnxCache
+        from .engines.onnx_recipe import Options, read_for_build
+
+        engine, device = cls("", plugins=plugins), _resolve("cuda").index or 0
+        source, profiles = read_for_build(Path(path), input_profile)
+        options, toolchain = Options(fp16, workspace, enable_refit, engine._plugins), Toolchain.current(device=device)
+        entry, _ = OnnxCache(cache).build(source, profiles, options, toolchain, Control(), device)
+        engine.engine_path, engine._built = entry.path, entry.program
+        return engine
 
     def build(
         self,
         onnx_path: _PathLike,
         fp16: bool = False,
-        input_profile: _Ranges | Sequence[_Ranges] | None = None,
+        input_profile: Ranges | Sequence[Ranges] | None = None,
         enable_refit: bool = False,
         enable_preview: bool = False,
         enable_all_tactics: bool = False,
         timing_cache: _PathLike | None = None,
-        update_output_names: None = None,
-    ) -> None:
-        """Builds `onnx_path` into `engine_path`, in a child process.
+        update_output_names: Sequence[str] | None = None,
+        *,
+        workspace: int | None = None,
+    ) -> int:
+        """Builds `onnx_path` into `engine_path`, in a child process. Returns 0, as NVIDIA's does; a failure raises.
 
-        `input_profile` gives each dynamic input's minimum, optimum and maximum shape. The model's own
-        types decide the precision, so `fp16` converts nothing. `enable_preview` and `enable_all_tactics`
-        have no meaning since TensorRT 10.
+        The options are those of `from_onnx`. `enable_preview` and `enable_all_tactics` have no meaning since
+        TensorRT 10. `update_output_names` names the tensors to give in place of the model's outputs.
         """
-        from .engines.jobs import Control, run_build  # these import onnx, which running an engine does not need
-        from .engines.onnx_recipe import OnnxRecipe
+        from .engines.jobs import Control, run_build
+        from .engines.onnx_recipe import OnnxRecipe, Options, read_for_build
 
-        if enable_refit or update_output_names:
-            raise BuildError("This release has no enable_refit or update_output_names. Build without them.")
-        model = Path(onnx_path).absolute()
-        if not model.is_file():
-            raise BuildError(f"The ONNX model {model} does not exist. Check the path.")
-        if Path(self.engine_path).exists() and model.samefile(self.engine_path):
-            raise BuildError(f"The engine would overwrite its own model {model}. Give it another path.")
-        if fp16:
-            _log.info("%s is built in the types that it declares; fp16=True converts nothing.", model.name)
-        given = [input_profile] if isinstance(input_profile, Mapping) else input_profile or []
-        profiles = [{name: [tuple(shape) for shape in shapes] for name, shapes in each.items()} for each in given]
-        recipe = OnnxRecipe(model, profiles, chosen_runner(), Path(timing_cache).absolute() if timing_cache else None)
-        run_build(recipe, Path(self.engine_path), Control(), _resolve("cuda").index or 0)
+        source, profiles = read_for_build(Path(onnx_path), input_profile)
+        if Path(self.engine_path).exists() and any(map(Path(self.engine_path).samefile, source.files)):
+            raise SaveError(f"The engine would overwrite its own model {self.engine_path}. Give it another path.")
+        if fp16 and not find_spec("onnxruntime"):  # NVIDIA's flag only allows fp16, and a WebUI may lack the converter
+            _log.warning("%s keeps its own types: converting it to fp16 needs the package onnxruntime.", onnx_path)
+            fp16 = False
+        options = Options(fp16, workspace, enable_refit, self._plugins, tuple(update_output_names or ()))
+        timings = Path(timing_cache).absolute() if timing_cache else None
+        recipe = OnnxRecipe(source.path, profiles, chosen_runner(), options, timings)
+        program = run_build(recipe, Path(self.engine_path), Control(), _resolve("cuda").index or 0)
         self.reset()
+        self._built = Program.from_json(program)
+        return 0
+
+    @property
+    def inputs(self) -> list[TensorInfo]:
+        """Each one's `name`, `dtype`, `shape` (-1 where it varies) and `bytes` at its largest."""
+        return (self._known() or self._loaded().program).listed("input")
+
+    @property
+    def outputs(self) -> list[TensorInfo]:
+        """As `inputs`. `bytes` is None where only a run tells the size."""
+        return (self._known() or self._loaded().program).listed("output")
 
     def load(self, device: str | torch.device = "cuda") -> None:
         """Reads the file onto `device`, by default torch's current GPU."""
@@ -84,8 +134,12 @@ class Engine:
             file = EngineFile(Path(self.engine_path))
             if file.program and file.program.runner == REFERENCE:
                 self._runner = ReferenceRunner(file, file.program)
-            else:
+            elif file.program and not file.program.profiles:
                 self._runner = TensorRtRunner(file, _resolve(device))
+            else:
+                load_plugins(self._plugins)
+                self._runner = ForeignRunner(file, _resolve(device))
+        self.engine, self.context = SimpleNamespace(device_memory_size=0), SimpleNamespace(device_memory=None)
 
     def activate(self, reuse_device_memory: object = None) -> None:
         """Compiles or reloads the kernels. Engines always share their scratch memory, whatever the argument."""
@@ -115,12 +169,12 @@ class Engine:
         The work is ordered with torch's current stream, and with `stream`. A shared engine's weights come
         in `weights` or in `feed_dict`; they are read in place, and no reference to them is kept.
         """
-        runner = self._loaded(next((x.device for x in feed_dict.values() if getattr(x, "is_cuda", False)), None))
+        runner = self._loaded(_device_of(feed_dict))
         program = runner.program
         self._refuse_unknown(feed_dict)
         if missing := [name for name in program.inputs if name not in feed_dict]:
-            raise EngineError(f"The input {missing[0]} is missing. Give all of {', '.join(program.inputs)}.")
-        inputs = {name: torch.as_tensor(feed_dict[name]) for name in program.inputs}
+            raise BindError(f"The input {missing[0]} is missing. Give all of {', '.join(program.inputs)}.")
+        inputs = {name: _as_tensor(name, feed_dict[name]) for name in program.inputs}
         if weights is None:
             weights = {key: value for key, value in feed_dict.items() if key in program.weights}
         binding = weights if isinstance(weights, Binding) else Binding(weights)
@@ -128,6 +182,37 @@ class Engine:
         with _section("infer"), _ordered_with(stream, runner.device):
             session = self._session({name: tuple(value.shape) for name, value in inputs.items()})
             return session.run(inputs, binding, use_cuda_graph)
+
+    def __call__(self, feed_dict: Mapping[str, Tensor | np.ndarray]) -> dict[str, Any]:
+        """`infer` for tensors or NumPy arrays. The outputs are arrays where no input is a tensor."""
+        feed = {name: _as_tensor(name, value) for name, value in feed_dict.items()}
+        for name, spec in self._loaded(_device_of(feed)).program.inputs.items():
+            if name in feed and feed[name].is_floating_point() and "float" not in spec.dtype:
+                raise BindError(f"The input {name} takes {spec.dtype}, not {feed[name].dtype}. Convert it first.")
+        outputs = self.infer(feed)
+        if any(isinstance(value, Tensor) for value in feed_dict.values()):
+            return outputs
+        return {name: _as_array(value) for name, value in outputs.items()}
+
+    def refit_from_dict(self, refit_weights: Mapping[str, Tensor | np.ndarray], is_fp16: bool = False) -> None:
+        """Replaces weights by their names in the ONNX model, until the next `load` or `reset`: all of them, or none.
+
+        They are cast to the engine's types, whatever `is_fp16`.
+        """
+        runner = self._loaded()
+        if not (runner.program.profiles and runner.held):
+            raise BindError(f"{self.engine_path} has no weights to refit. Build it from ONNX with enable_refit=True.")
+        given = {name: _as_tensor(name, value) for name, value in refit_weights.items()}
+        for name, value in given.items():
+            if name not in runner.held:
+                raise BindError(
+                    f"This engine has no weight {name!r}. Use the model's names, such as {min(runner.held)}."
+                )
+            if value.squeeze().shape != (held := runner.held[name]).squeeze().shape:
+                raise BindError(f"The weight {name} has shape {tuple(value.shape)}. Give it {tuple(held.shape)}.")
+        with _section("refit"):
+            for name, value in given.items():  # in place, where the CUDA graphs read them
+                runner.held[name].copy_(value.reshape(runner.held[name].shape))
 
     def release_memory(self) -> None:
         """Gives the temporary memory back to torch. The engine stays loaded, and its next call takes it again."""
@@ -140,25 +225,40 @@ class Engine:
             self._sessions.popitem()[1].close()
         self.release_memory()
         self._runner, self._checked_layout, self.tensors = None, None, {}
-        self.engine_path = engine_path or self.engine_path
+        self.engine = self.context = None
+        if engine_path:
+            self.engine_path, self._built = engine_path, None
 
     def __str__(self) -> str:
-        try:
-            program = self._runner.program if self._runner else EngineFile(Path(self.engine_path)).program
-        except EngineError:
-            program = None
+        program = None
+        with suppress(EngineError):
+            program = self._known()
         if program is None:
             return f"Engine {self.engine_path} (not loaded)"
-        return "\n".join([f"Engine {self.engine_path} ({program.runner})", *(f"  {spec}" for spec in program.tensors)])
+        lines = [f"Engine {self.engine_path} ({program.runner})", *(f"  {spec}" for spec in program.tensors)]
+        for index, profile in enumerate(program.profiles[1:], start=1):
+            specs = (TensorSpec(name, "input", program.inputs[name].dtype, *profile[name]) for name in profile)
+            lines += [f"  profile {index}:", *(f"  {spec}" for spec in specs)]
+        return "\n".join(lines)
+
+    def _known(self) -> Program | None:
+        """Without loading anything."""
+        if self._runner:
+            return replace(self._runner.program, bounds=self._built.bounds) if self._built else self._runner.program
+        return self._built or EngineFile(Path(self.engine_path)).program
 
     def _loaded(self, device: torch.device | None = None) -> TensorRtRunner | ReferenceRunner:
-        elsewhere = isinstance(self._runner, TensorRtRunner) and device not in (None, self._runner.device)
-        if self._runner is None or elsewhere:
+        if self._runner is None:
             self.load(device or "cuda")
+        elif isinstance(self._runner, TensorRtRunner) and device and device != self._runner.device:
+            refitted = self._runner.held if self._runner.program.profiles else {}
+            self.load(device)
+            if refitted:
+                self.refit_from_dict(refitted)
         assert self._runner is not None
         return self._runner
 
-    def _session(self, shapes: Mapping[str, Sizes]) -> TensorRtSession | ReferenceSession:
+    def _session(self, shapes: Mapping[str, Sizes]) -> _Session:
         key = tuple(shapes.values())
         session = self._sessions.pop(key, None)
         if session is None:
@@ -173,23 +273,42 @@ class Engine:
         program = self._loaded().program
         for name in given:
             if name not in program.inputs and name not in program.weights and name not in program.outputs:
-                raise EngineError(f"This engine has no tensor {name!r}. Its inputs are {', '.join(program.inputs)}.")
+                raise BindError(f"This engine has no tensor {name!r}. Its inputs are {', '.join(program.inputs)}.")
 
     def _check_weights(self, binding: Binding) -> None:
         if binding.layout == self._checked_layout:
             return
         expected = self._loaded().program.weights
         if extra := binding.keys() - expected.keys():
-            raise EngineError(f"This engine takes no weight {min(extra)}: it is baked, or for another architecture.")
+            raise BindError(f"This engine takes no weight {min(extra)}: it is baked, or for another architecture.")
         for key, spec in expected.items():
             if key not in binding:
-                raise EngineError(f"The weight {key} is missing. A shared engine needs all its weights at each call.")
+                raise BindError(f"The weight {key} is missing. A shared engine needs all its weights at each call.")
             if binding[key].shape != spec.opt:
-                raise EngineError(
+                raise BindError(
                     f"The weight {key} has shape {tuple(binding[key].shape)}, not {spec.opt}. "
                     "Build an engine for this architecture."
                 )
         self._checked_layout = binding.layout
+
+
+def _as_tensor(name: str, value: Any) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    try:
+        array = np.asarray(value)  # torch takes none that is flipped, read-only or big-endian
+        return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+    except (TypeError, ValueError) as error:
+        raise BindError(f"The value of {name} is no array of numbers. Give a tensor or a NumPy array.") from error
+
+
+def _as_array(tensor: Tensor) -> np.ndarray:
+    unknown_to_numpy = tensor.is_floating_point() and tensor.dtype not in (torch.half, torch.float, torch.double)
+    return (tensor.float() if unknown_to_numpy else tensor).cpu().numpy()
+
+
+def _device_of(feed: Mapping[str, Any]) -> torch.device | None:
+    return next((value.device for value in feed.values() if getattr(value, "is_cuda", False)), None)
 
 
 def _resolve(device: str | torch.device) -> torch.device:
@@ -220,4 +339,5 @@ def _section(name: str) -> Iterator[None]:
         try:
             yield
         except torch.cuda.OutOfMemoryError as error:
-            raise EngineError("The GPU has no memory left for the engine. Free some, or use a smaller size.") from error
+            kind = LoadError if name in ("load", "activate") else RunError
+            raise kind("The GPU has no memory left for the engine. Free some, or use a smaller size.") from error

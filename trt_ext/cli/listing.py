@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import argparse
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from ..engines.cache import EngineCache, Entry, Weights
+from ..engines.foreign.source import read_source
+from ..engines.onnx_cache import OnnxCache, OnnxEntry
 from ..engines.profile import Profile, shown
-from ..engines.toolchain import REFERENCE
+from ..engines.program import Corners
+from ..engines.toolchain import REFERENCE, Toolchain
 from ..networks.checkpoint import open_checkpoint
 from . import options
 from .report import Report, table
@@ -20,15 +24,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Report:
     cache = EngineCache(args.cache)
-    if args.model:
+    others = [] if args.model else OnnxCache(args.cache).entries()
+    if args.model and options.names_onnx(args.model.name):
+        content, entries = read_source(args.model).digest(), []
+        others = [entry for entry in OnnxCache(args.cache).entries() if entry.digest == content]
+    elif args.model:
         checkpoint = open_checkpoint(args.model)
         entries = cache.serving(checkpoint.architecture, Weights.of(checkpoint))
     else:
         entries = cache.entries()
-    data = [describe(entry) for entry in entries]
+    data = [*map(describe, entries), *map(describe_onnx, others)]
+    covered = [*(str(entry.profile) for entry in entries), *map(_covered, others)]
     rows = [
-        [entry.id, entry.family, entry.kind, str(entry.profile), f"{entry.bytes / 2**20:.0f} MiB", _note(entry, row)]
-        for entry, row in zip(entries, data, strict=True)
+        [row["id"], row["family"] or "", row["kind"], covers, f"{row['bytes'] / 2**20:.0f} MiB", _note(row)]
+        for row, covers in zip(data, covered, strict=True)
     ]
     text = table(["id", "family", "kind", "covers", "size", ""], rows) if rows else f"No engines in {cache.folder}."
     return Report(data, text)
@@ -54,10 +63,38 @@ def describe_profile(profile: Profile) -> dict[str, list[int]]:
     return {axis: [shown(axis, size) for size in sizes] for axis, sizes in asdict(profile).items()}
 
 
-def _note(entry: Entry, described: dict[str, Any]) -> str:
+def describe_onnx(entry: OnnxEntry) -> dict[str, Any]:
+    return {
+        "id": entry.id,
+        "path": str(entry.path),
+        "bytes": entry.path.stat().st_size,
+        "kind": "onnx",
+        "family": None,
+        "model": entry.model,
+        "inputs": [info._asdict() for info in entry.program.listed("input")],
+        "outputs": [info._asdict() for info in entry.program.listed("output")],
+        "profiles": entry.program.profiles,
+        **{option: entry.options[option] for option in ("fp16", "workspace", "refit")},
+        "runner": entry.toolchain.runner,
+        "stale": entry.toolchain.staleness(),
+        "build_seconds": entry.build_seconds,
+    }
+
+
+def _covered(entry: OnnxEntry) -> str:
+    def span(name: str, corners: Corners) -> str:
+        sizes = zip(corners[0], corners[2], strict=True)
+        return f"{name} {' x '.join(str(low) if low == high else f'{low}-{high}' for low, high in sizes)}".strip()
+
+    return "; ".join(", ".join(map(span, profile, profile.values())) for profile in entry.program.profiles)
+
+
+def _note(described: dict[str, Any]) -> str:
+    source = Path(described["model"]).name if "model" in described else described["checkpoint"]
     notes = [
-        entry.checkpoint and f"from {entry.checkpoint}",
-        entry.toolchain.runner == REFERENCE and entry.toolchain.label,
+        source and f"from {source}",
+        described.get("fp16") and "fp16",
+        described["runner"] == REFERENCE and Toolchain(REFERENCE).label,
         described["stale"] and f"stale: {described['stale']}",
     ]
     return "; ".join(note for note in notes if note)

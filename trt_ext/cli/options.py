@@ -25,6 +25,11 @@ def path(text: str) -> Path:
     return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's own raises on a name like ~model)
 
 
+def names_onnx(text: str) -> bool:
+    """A Caffe model counts too, so that it is refused with the reason."""
+    return text.lower().endswith((".onnx", ".caffemodel", ".prototxt"))
+
+
 def positive(text: str) -> int:
     if not text.strip().isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")

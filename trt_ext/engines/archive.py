@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
-from ..errors import EngineError
+from ..errors import LoadError
 from ..files import replacing
 from .program import Program
 
@@ -59,7 +59,7 @@ class EngineFile:
                 with zipfile.ZipFile(file) as archive:
                     data = json.loads(archive.read("program.json"))
                 if data["format"] > FORMAT:
-                    raise EngineError(f"{path} was written by a newer release. Update this extension, or rebuild it.")
+                    raise LoadError(f"{path} was written by a newer release. Update this extension, or rebuild it.")
                 self.program = Program.from_json(data)
 
     def pieces(self) -> Iterator[bytes]:
@@ -83,9 +83,9 @@ class EngineFile:
         try:
             yield
         except OSError as error:
-            raise EngineError(f"The engine {self.path} cannot be read ({error.strerror}). Build it first.") from error
+            raise LoadError(f"The engine {self.path} cannot be read ({error.strerror}). Build it first.") from error
         except _DAMAGE as error:
-            raise EngineError(f"The engine {self.path} is damaged ({error}). Remove it and build it again.") from error
+            raise LoadError(f"The engine {self.path} is damaged ({error}). Remove it and build it again.") from error
 
 
 def kernels_path(engine_path: Path, gpu_name: str) -> Path:

@@ -11,12 +11,12 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from .. import errors
-from ..errors import BuildCancelled, BuildError
+from ..errors import BuildCancelled, BuildError, SaveError
 
 WORK_PREFIX = ".building-"
 # The search path travels as arguments: a portable Python ignores PYTHONPATH, and A1111 takes us off sys.path.
@@ -24,7 +24,7 @@ _CHILD = (
     "import sys, pathlib; sys.path[:] = sys.argv[2:]; "
     "from trt_ext.engines.worker import main; main(pathlib.Path(sys.argv[1]))"
 )
-_log = logging.getLogger("trt_ext")
+_log, _tensorrt_log = logging.getLogger("trt_ext"), logging.getLogger("trt_ext.tensorrt")
 
 Progress = Callable[[str, float], None]  # the phase, and the fraction of it that is done
 
@@ -32,7 +32,8 @@ Progress = Callable[[str, float], None]  # the phase, and the fraction of it tha
 class Recipe(Protocol):
     """What a build makes. It is sent to the child process, which calls `write`."""
 
-    def write(self, path: Path, progress: Progress) -> None: ...
+    def write(self, path: Path, progress: Progress) -> Any:
+        """What it returns goes back to the caller, as JSON."""
 
 
 class Control:
@@ -57,28 +58,31 @@ def run_build(
     control: Control,
     device: int = 0,
     weights: Callable[[Progress], Iterable[tuple[str, np.ndarray]]] | None = None,
-) -> None:
-    """Builds in a folder of its own, so that `destination` is either whole or untouched."""
+) -> Any:
+    """Builds in a folder of its own, so that `destination` is either whole or untouched. Returns what `write` did."""
     try:
         destination.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=WORK_PREFIX, dir=destination.parent.absolute()) as name:
             folder = Path(name)
             (folder / "recipe").write_bytes(pickle.dumps(recipe))
+            levels = {_log.name: _log.getEffectiveLevel(), _tensorrt_log.name: _tensorrt_log.level}
+            (folder / "levels").write_text(json.dumps(levels))
             for key, value in weights(control.progress) if weights else ():
                 control.stop_if_cancelled()
                 np.save(folder / f"{key}.npy", value)
-            _supervise(folder / f"{destination.stem}.engine", control, device)
+            result = _supervise(folder / f"{destination.stem}.engine", control, device)
             for kernels in folder.glob("*.kernels"):
                 kernels.replace(destination.with_name(kernels.name))
             (folder / f"{destination.stem}.engine").replace(destination)
+            return result
     except OSError as error:
-        raise BuildError(
+        raise SaveError(
             f"The engine cannot be written to {destination.parent} ({error.strerror or error}). "
             "Free some space there, or choose another folder."
         ) from error
 
 
-def _supervise(path: Path, control: Control, device: int) -> None:
+def _supervise(path: Path, control: Control, device: int) -> Any:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     environment = {**os.environ, "CUDA_VISIBLE_DEVICES": str(device) if visible is None else visible.split(",")[device]}
     command = [sys.executable, "-c", _CHILD, str(path), str(Path(__file__).parents[2]), *sys.path]
@@ -94,9 +98,9 @@ def _supervise(path: Path, control: Control, device: int) -> None:
         try:
             if sys.platform != "win32" and control.low_priority:
                 os.setpriority(os.PRIO_PROCESS, child.pid, 19)
-            if _follow(child.stdout or (), control):
+            if last := _follow(child.stdout or (), control):
                 child.wait()
-                return
+                return last["result"]
             status = child.wait()
         finally:
             child.kill()
@@ -108,8 +112,8 @@ def _supervise(path: Path, control: Control, device: int) -> None:
     )
 
 
-def _follow(lines: Iterable[bytes], control: Control) -> bool:
-    """Passes on the child's messages, and tells whether it finished. Its heartbeat keeps this loop turning."""
+def _follow(lines: Iterable[bytes], control: Control) -> dict[str, Any] | None:
+    """Passes on the child's messages, and returns the last if it finished. Its heartbeat keeps this loop turning."""
     for line in lines:
         control.stop_if_cancelled()
         if not line.startswith(b"{"):
@@ -117,10 +121,10 @@ def _follow(lines: Iterable[bytes], control: Control) -> bool:
         message = json.loads(line)
         if "phase" in message:
             control.progress(message["phase"], message["done"])
-        elif "warning" in message:
-            _log.warning(message["warning"])
+        elif "log" in message:
+            logging.getLogger(message["log"]).log(message["level"], message["text"])
         elif "error" in message:
             raise getattr(errors, message["kind"])(message["error"])
-        elif "finished" in message:
-            return True
-    return False
+        elif "result" in message:
+            return message
+    return None

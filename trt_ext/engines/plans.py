@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..errors import BuildError, EngineError, ProfileError
+from ..errors import BuildError, LoadError, ParseError, ProfileError
 from ..files import replacing
 from ..runtime.flavours import flavour
 from ..runtime.gpu import Gpu
 from . import archive
+from .program import Ranges
 
-Ranges = Mapping[str, Sequence[Sequence[int]]]  # an input's minimum, optimum and maximum shape
 
-
-def build_plan(model: bytes | Path, profiles: Sequence[Ranges], gpu: Gpu | None, timings: Path | None = None) -> bytes:
+def build_plan(
+    model: bytes,
+    profiles: Sequence[Ranges],
+    gpu: Gpu | None,
+    timings: Path | None = None,
+    origin: Path | None = None,
+    adjust: Callable[[Any, Any, Any], None] | None = None,
+) -> bytes:
+    """External weights lie beside `origin`. `adjust` gets the builder, network and config, and adds the profiles."""
     tensorrt = flavour()
     trt, logger = tensorrt.trt, tensorrt.logger
     try:
@@ -24,16 +31,22 @@ def build_plan(model: bytes | Path, profiles: Sequence[Ranges], gpu: Gpu | None,
         raise BuildError(f"TensorRT cannot start its builder{logger.said()}. Run `trt-ext doctor`.") from error
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, logger)  # owns the weights, so it lives until the build ends
-    parsed = parser.parse(model) if isinstance(model, bytes) else parser.parse(model.read_bytes(), str(model))
-    if not parsed or not network.num_outputs:  # the parser takes some text files for empty models
-        causes = "; ".join(parser.get_error(index).desc() for index in range(parser.num_errors)) or "it has no output"
-        raise BuildError(f"TensorRT cannot read the ONNX model ({causes}). Check the file, or export it again.")
+    parsed = parser.parse(model, str(origin)) if origin else parser.parse(model)
+    if not parsed or not network.num_outputs:
+        causes = [_parser_fault(parser.get_error(index)) for index in range(min(parser.num_errors, 3))]
+        raise ParseError(
+            f"TensorRT cannot read the ONNX model ({'; '.join(causes) or 'it has no output'}). "
+            "Export it with other operators or another opset."
+        )
     config = builder.create_builder_config()
     config.max_aux_streams = 0  # side streams would cost scratch memory that the pieces cannot share
     tensorrt.configure_build(config, gpu)
-    inputs = {tensor.name: tuple(tensor.shape) for tensor in map(network.get_input, range(network.num_inputs))}
-    for ranges in profiles or [{}]:
-        _add_profile(builder, config, inputs, ranges)
+    if adjust:
+        adjust(builder, network, config)
+    else:
+        inputs = {tensor.name: tuple(tensor.shape) for tensor in map(network.get_input, range(network.num_inputs))}
+        for ranges in profiles or [{}]:
+            _add_profile(builder, config, inputs, ranges)
     cache = tensorrt.use_timing_cache(config, timings.read_bytes() if timings.exists() else b"") if timings else None
     plan = builder.build_serialized_network(network, config)
     if plan is None:
@@ -42,6 +55,13 @@ def build_plan(model: bytes | Path, profiles: Sequence[Ranges], gpu: Gpu | None,
         with replacing(timings) as draft:
             draft.write_bytes(cache.serialize())
     return bytes(plan)
+
+
+def _parser_fault(error: Any) -> str:
+    cause = "not supported" if error.desc() == "false" else " ".join(error.desc().split())  # it quotes its own assert
+    if not error.node_operator():
+        return cause
+    return f"node {error.node_name() or error.node()}, operator {error.node_operator()}: {cause}"
 
 
 def _add_profile(builder: Any, config: Any, inputs: Mapping[str, tuple[int, ...]], ranges: Ranges) -> None:
@@ -72,7 +92,7 @@ class Loader:
         try:
             self._runtime = self._tensorrt.trt.Runtime(self._tensorrt.logger)
         except TypeError as error:  # how the bindings report a null runtime
-            raise EngineError(f"TensorRT cannot start{self._tensorrt.logger.said()}. Run `trt-ext doctor`.") from error
+            raise LoadError(f"TensorRT cannot start{self._tensorrt.logger.said()}. Run `trt-ext doctor`.") from error
         if allocator is not None:
             self._runtime.gpu_allocator = allocator
         self._first: Any = None  # the kernel cache is made through a plan, which must then stay
@@ -82,7 +102,7 @@ class Loader:
     def load(self, serialised: bytes) -> Any:
         plan = self._runtime.deserialize_cuda_engine(serialised)
         if plan is None:
-            raise EngineError(
+            raise LoadError(
                 f"TensorRT cannot load {self._path}{self._tensorrt.logger.said()}. "
                 "Free some VRAM or, if it was built for another TensorRT or GPU, build it again."
             )
@@ -95,7 +115,7 @@ class Loader:
         """The context, and what must outlive it. Compiles the kernels that are not cached yet."""
         context, config = self._tensorrt.create_context(plan, self._kernels)
         if context is None:
-            raise EngineError(f"TensorRT cannot prepare {self._path}{self._tensorrt.logger.said()}. Free some VRAM.")
+            raise LoadError(f"TensorRT cannot prepare {self._path}{self._tensorrt.logger.said()}. Free some VRAM.")
         return context, config
 
     def save_kernels(self) -> None:

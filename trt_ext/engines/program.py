@@ -2,15 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from ..errors import ProfileError
 
 Sizes = tuple[int, ...]
+Corners = tuple[Sizes, Sizes, Sizes]  # an input's minimum, optimum and maximum shape
+Ranges = Mapping[str, Sequence[Sequence[int]]]  # the same, by name, as callers give it
 Role = Literal["input", "weight", "output"]
+
+ITEM_BYTES = {
+    **dict.fromkeys(("bool", "int8", "uint8", "float8_e4m3fn"), 1),
+    **dict.fromkeys(("int16", "float16", "bfloat16"), 2),
+    **dict.fromkeys(("int32", "float32"), 4),
+    **dict.fromkeys(("int64", "float64"), 8),
+}
+
+
+class TensorInfo(NamedTuple):
+    """An input or output, as users see it."""
+
+    name: str
+    dtype: str
+    shape: Sizes  # -1 where it varies
+    bytes: int | None  # for the largest inputs; None where that is not known before a run
+
+    @classmethod
+    def of(cls, name: str, dtype: str, shapes: Sequence[Sizes], largest: Sizes | None = None) -> TensorInfo:
+        shape = tuple(sizes[0] if len(set(sizes)) == 1 else -1 for sizes in zip(*shapes, strict=True))
+        largest = largest or max(shapes, key=math.prod)
+        known = -1 not in largest and dtype in ITEM_BYTES
+        return cls(name, dtype, shape, math.prod(largest) * ITEM_BYTES[dtype] if known else None)
 
 
 class TensorSpec(NamedTuple):
@@ -37,11 +63,19 @@ class Program:
     runner: str
     tensors: tuple[TensorSpec, ...]
     steps: tuple[Step, ...]
+    profiles: tuple[dict[str, Corners], ...] = ()  # only of somebody's model; `tensors` shows the first
+    bounds: dict[str, Sizes] = field(default_factory=dict)  # outputs' shapes for the largest inputs, where known
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Program:
         tensors = [[tuple(item) if isinstance(item, list) else item for item in spec] for spec in data["tensors"]]
-        return cls(data["runner"], tuple(map(TensorSpec._make, tensors)), tuple(map(Step._make, data["steps"])))
+        profiles = [
+            {name: (tuple(low), tuple(best), tuple(high)) for name, (low, best, high) in profile.items()}
+            for profile in data.get("profiles", ())
+        ]
+        bounds = {name: tuple(shape) for name, shape in data.get("bounds", {}).items()}
+        steps = tuple(map(Step._make, data["steps"]))
+        return cls(data["runner"], tuple(map(TensorSpec._make, tensors)), steps, tuple(profiles), bounds)
 
     @cached_property
     def inputs(self) -> dict[str, TensorSpec]:
@@ -64,17 +98,44 @@ class Program:
         """The index of the last step that touches each tensor."""
         return {name: index for index, step in enumerate(self.steps) for name in step.names.values()}
 
-    def check_shapes(self, shapes: Mapping[str, Sizes]) -> None:
+    def listed(self, role: Role) -> list[TensorInfo]:
+        infos = []
+        for name, spec in self._with_role(role).items():
+            shapes = [shape for profile in self.profiles if role == "input" for shape in profile[name]]
+            infos.append(TensorInfo.of(name, spec.dtype, shapes or [spec.min, spec.max], self.bounds.get(name)))
+        return infos
+
+    def check_shapes(self, shapes: Mapping[str, Sizes]) -> int:
+        """Returns the index of the profile that covers them; of several, the one whose optimum is nearest."""
+        profiles = self.profiles or [{name: (spec.min, spec.opt, spec.max) for name, spec in self.inputs.items()}]
+        misses = [[name for name in profile if not _covers(profile[name], shapes[name])] for profile in profiles]
+        if all(misses):
+            name = min(misses, key=len)[0]
+            ends = (profile[name][::2] for profile in profiles)
+            covered = " or ".join(dict.fromkeys(f"only {a}" if a == b else f"{a} to {b}" for a, b in ends))
+            if any(_covers(profile[name], shapes[name]) for profile in profiles):
+                covered += ", but not with these other inputs"
+            raise ProfileError(
+                f"{name} has shape {shapes[name]}; this engine covers {covered}. Build one that covers it."
+            )
+        self._check_axes(shapes)
+        return min(
+            (index for index, missed in enumerate(misses) if not missed),
+            key=lambda index: sum(math.dist(corners[1], shapes[name]) for name, corners in profiles[index].items()),
+        )
+
+    def _check_axes(self, shapes: Mapping[str, Sizes]) -> None:
         seen: dict[str, tuple[str, int]] = {}
         for name, spec in self.inputs.items():
-            shape = shapes[name]
-            if len(shape) != len(spec.min) or not all(map(lambda a, b, c: a <= b <= c, spec.min, shape, spec.max)):
-                covered = f"only {spec.min}" if spec.min == spec.max else f"{spec.min} to {spec.max}"
-                raise ProfileError(f"{name} has shape {shape}; this engine covers {covered}. Build one that covers it.")
-            for axis, size in zip(spec.axes, shape, strict=False):
+            for axis, size in zip(spec.axes, shapes[name], strict=False):
                 other, expected = seen.setdefault(axis, (name, size))
                 if axis and size != expected:
                     raise ProfileError(f"{name} has {axis} {size}, but {other} has {expected}. Make them agree.")
 
     def _with_role(self, role: Role) -> dict[str, TensorSpec]:
         return {spec.name: spec for spec in self.tensors if spec.role == role}
+
+
+def _covers(corners: Corners, shape: Sizes) -> bool:
+    low, _, high = corners
+    return len(shape) == len(low) and all(map(lambda a, b, c: a <= b <= c, low, shape, high))

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import EngineError
+from ..errors import LoadError, RunError
 from ..runtime.extras import require
 from .archive import EngineFile
 from .binding import Binding
@@ -24,13 +24,14 @@ class ReferenceRunner:
         options.enable_cpu_mem_arena = False  # each piece would keep its own peak
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # idle pieces would burn the cores
         options.log_severity_level = 4  # it raises what matters
-        self.program, self.held = program, file.held()
+        self.program = program
+        self.held = {key: torch.from_numpy(value) for key, value in file.held().items()}
         try:
             self.pieces = [ort.InferenceSession(piece, options, ["CPUExecutionProvider"]) for piece in file.pieces()]
-        except EngineError:
+        except LoadError:
             raise
         except Exception as error:  # its exceptions share no base but this
-            raise EngineError(f"ONNX Runtime cannot load {file.path} ({error}). Install 1.20 or later.") from error
+            raise LoadError(f"ONNX Runtime cannot load {file.path} ({error}). Install 1.20 or later.") from error
 
     def activate(self) -> None:
         """Nothing is compiled."""
@@ -50,7 +51,8 @@ class ReferenceSession:
 
     def run(self, inputs: Mapping[str, Tensor], weights: Binding, as_graph: bool) -> dict[str, Tensor]:
         runner, program = self._runner, self._runner.program
-        values = {name: self.tensors[name].copy_(value).numpy() for name, value in inputs.items()} | runner.held
+        values = {name: self.tensors[name].copy_(value).numpy() for name, value in inputs.items()}
+        values |= {key: value.numpy() for key, value in runner.held.items()}
 
         def value_of(name: str) -> np.ndarray:
             if name in values:
@@ -63,7 +65,7 @@ class ReferenceSession:
             try:
                 results = piece.run(None, feed)
             except Exception as error:  # its exceptions share no base but this
-                raise EngineError(f"ONNX Runtime failed in step {index} ({error}). Check the inputs.") from error
+                raise RunError(f"ONNX Runtime failed in step {index} ({error}). Check the inputs.") from error
             values.update(zip((step.names[local.name] for local in piece.get_outputs()), results, strict=True))
             for name in step.names.values():
                 if program.last_use[name] == index and name not in program.outputs:

@@ -9,17 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import EngineError, UnavailableError
+from ..errors import BindError, RunError, UnavailableError
 from ..runtime.flavours import flavour
 from ..runtime.gpu import gpu
 from . import memory
 from .archive import EngineFile
 from .binding import Binding, is_plain
+from .foreign_plans import describe
 from .plans import Loader
-from .program import Program, Sizes, Step, TensorSpec
-from .toolchain import TENSORRT
+from .program import Sizes, Step
 
-_DTYPES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16", "FP8": "float8_e4m3fn"}
 _SCRATCH = ""  # the memory that TensorRT uses within a piece; no tensor has this name
 
 
@@ -37,7 +36,7 @@ class TensorRtRunner:
         with torch.cuda.device(device):
             self.loader = Loader(file.path, card, memory.allocator(flavour().trt, device))
             self.plans = [self.loader.load(piece) for piece in file.pieces()]
-        self.program = file.program or _describe(self.plans[0])
+        self.program = file.program or describe(self.plans[0])
         self.held = {key: torch.tensor(value, device=device) for key, value in file.held().items()}
 
     def activate(self) -> None:
@@ -77,8 +76,6 @@ class TensorRtSession:
                 scratch[step.piece] = _set_shapes(context, step, shapes)
             for local in outputs:
                 name, shape = step.names[local], tuple(context.get_tensor_shape(local))
-                if -1 in shape:
-                    raise EngineError(f"The size of {name} depends on the data, which this release cannot run.")
                 shapes[name] = shape
                 if name not in program.outputs:
                     sizes[name] = math.prod(shape) * plan.get_tensor_dtype(local).itemsize
@@ -134,7 +131,7 @@ class TensorRtSession:
         for key, spec in runner.program.weights.items():
             weight = weights[key]
             if weight.device != runner.device or not is_plain(weight, getattr(torch, spec.dtype)):
-                raise EngineError(
+                raise BindError(
                     f"The weight {key} ({weight.dtype} on {weight.device}) cannot be read in place. "
                     f"Give a contiguous {spec.dtype} tensor of its own on {runner.device}."
                 )
@@ -150,9 +147,9 @@ class TensorRtSession:
             context = self._contexts[step.piece][0]
             for local, name in step.names.items():
                 if not context.set_tensor_address(local, addresses[name]):
-                    raise EngineError(f"TensorRT refused the memory of {name}{logger.said()}. Rebuild the engine.")
+                    raise BindError(f"TensorRT refused the memory of {name}{logger.said()}. Rebuild the engine.")
             if not context.execute_async_v3(stream):
-                raise EngineError(f"TensorRT failed in step {index}{logger.said()}. Free some VRAM, or restart.")
+                raise RunError(f"TensorRT failed in step {index}{logger.said()}. Free some VRAM, or restart.")
 
     def close(self) -> None:
         """Waits for the GPU to finish with our buffers and contexts, before they go."""
@@ -169,25 +166,9 @@ def _set_shapes(context: Any, step: Step, shapes: Mapping[str, Sizes]) -> int:
     given = {local: shapes[name] for local, name in step.names.items() if name in shapes}
     for local, shape in given.items():
         if not context.set_input_shape(local, shape):
-            raise EngineError(f"TensorRT refused shape {shape} for {step.names[local]}{logger.said()}. Check it.")
+            raise BindError(f"TensorRT refused shape {shape} for {step.names[local]}{logger.said()}. Check it.")
     logger.said()
     size = context.update_device_memory_size_for_shapes()  # 0 both for "none needed" and for a failure
     if problem := logger.said():
-        raise EngineError(f"The shapes {list(given.values())} do not fit together{problem}. Check them.")
+        raise BindError(f"The shapes {list(given.values())} do not fit together{problem}. Check them.")
     return int(size)
-
-
-def _describe(plan: Any) -> Program:
-    """The program of a bare plan: one step, under its first profile."""
-    tensors = []
-    for name in map(plan.get_tensor_name, range(plan.num_io_tensors)):
-        element = plan.get_tensor_dtype(name).name
-        is_input = plan.get_tensor_mode(name).name == "INPUT"
-        if is_input and plan.is_shape_inference_io(name):
-            raise EngineError(f"The input {name} is a shape tensor, which this release cannot run. Make it constant.")
-        declared = tuple(plan.get_tensor_shape(name))
-        shapes = plan.get_tensor_profile_shape(name, 0) if is_input and -1 in declared else [declared] * 3
-        low, best, high = map(tuple, shapes)
-        dtype = _DTYPES.get(element, element.lower())
-        tensors.append(TensorSpec(name, "input" if is_input else "output", dtype, low, best, high))
-    return Program(TENSORRT, tuple(tensors), (Step(0, {spec.name: spec.name for spec in tensors}),))

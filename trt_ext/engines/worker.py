@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import os
 import pickle
 import shutil
@@ -20,6 +21,7 @@ from .plans import Loader
 from .toolchain import REFERENCE
 
 _HEARTBEAT_SECONDS = 0.2
+_log = logging.getLogger("trt_ext")
 
 
 def main(path: Path) -> None:
@@ -44,21 +46,29 @@ def main(path: Path) -> None:
     def progress(phase: str, done: float) -> None:
         send(phase=phase, done=done)
 
+    class Forwarder(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            send(log=record.name, level=record.levelno, text=record.getMessage())
+
+    _log.addHandler(Forwarder())
     threading.Thread(target=beat, daemon=True).start()
     try:
+        for name, level in json.loads(path.with_name("levels").read_bytes()).items():
+            logging.getLogger(name).setLevel(level)
         recipe: Recipe = pickle.loads(path.with_name("recipe").read_bytes())
-        recipe.write(path, progress)
+        result = recipe.write(path, progress)
         if card := gpu():
             try:
                 _compile_kernels(EngineFile(path), card, progress)
             except EngineError as error:  # the engine is whole; its first use compiles them, or says why not
-                send(warning=f"The kernels were not compiled ahead of use. {error}")
+                _log.warning("The kernels were not compiled ahead of use. %s", error)
     except TrtExtError as error:
-        send(error=str(error), kind=type(error).__name__)
+        kind = next(kind for kind in type(error).__mro__ if kind.__module__ == TrtExtError.__module__)
+        send(error=str(error), kind=kind.__name__)
     except OSError as error:
-        send(error=f"The build cannot read or write its files ({error}). Free some disk space.", kind="BuildError")
+        send(error=f"The build cannot read or write its files ({error}). Free some disk space.", kind="SaveError")
     else:
-        send(finished=True)
+        send(result=result)
     sys.stderr.flush()
     os._exit(0)  # TensorRT's teardown takes time and gains nothing
 

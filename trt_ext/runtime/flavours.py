@@ -6,11 +6,18 @@ import functools
 import logging
 from typing import Any
 
-from ..errors import BuildError, EngineError, UnavailableError
+from ..errors import BuildError, LoadError, UnavailableError
 from .gpu import Gpu
 from .libraries import import_tensorrt
 
 _log = logging.getLogger("trt_ext.tensorrt")
+_LEVELS = {
+    "INTERNAL_ERROR": logging.CRITICAL,
+    "ERROR": logging.ERROR,
+    "WARNING": logging.WARNING,
+    "INFO": logging.INFO,
+    "VERBOSE": logging.DEBUG,
+}
 _TURING = (7, 5)
 
 
@@ -23,6 +30,7 @@ class Classic:
         self.trt = trt
         self.version: str = trt.__version__
         self.logger = _logger(trt)
+        self.has_plugins = hasattr(trt.INetworkDefinition, "add_plugin_v3")
 
     def target(self, gpu: Gpu | None) -> str:
         """The GPUs that run an engine built on this one."""
@@ -80,13 +88,13 @@ class Rtx(Classic):
         # LAZY would change kernels, and so pixels, between steps, and a CUDA graph would keep the slow ones.
         config.dynamic_shapes_kernel_specialization_strategy = self.trt.DynamicShapesKernelSpecializationStrategy.EAGER
         if not config.set_runtime_cache(kernel_cache):
-            raise EngineError(f"TensorRT refused the kernel cache{self.logger.said()}. Rebuild the engine.")
+            raise LoadError(f"TensorRT refused the kernel cache{self.logger.said()}. Rebuild the engine.")
         return engine.create_execution_context(config), config
 
     def _runtime_config(self, engine: Any) -> Any:
         config = engine.create_runtime_config()
         if config is None:
-            raise EngineError(f"TensorRT gave no runtime configuration{self.logger.said()}. Rebuild the engine.")
+            raise LoadError(f"TensorRT gave no runtime configuration{self.logger.said()}. Rebuild the engine.")
         return config
 
 
@@ -110,11 +118,12 @@ def _logger(trt: Any) -> Any:
             self.errors: list[str] = []
 
         def log(self, severity: Any, message: str) -> None:
-            if severity in (trt.ILogger.Severity.INTERNAL_ERROR, trt.ILogger.Severity.ERROR):
+            level = _LEVELS[severity.name]
+            if level >= logging.ERROR:
                 self.errors = [*self.errors[-1:], message.strip()]
-                _log.info(message)  # the exception that follows repeats it
-            else:
-                _log.debug(message)
+            if not _log.level:  # nobody asked to hear TensorRT, and an exception repeats its errors
+                level = logging.INFO if level >= logging.ERROR else logging.DEBUG
+            _log.log(level, message)
 
         def said(self) -> str:
             """The latest errors, in brackets, to put into a message."""

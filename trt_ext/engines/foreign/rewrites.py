@@ -1,0 +1,117 @@
+"""Writes the same arithmetic in forms that cannot meet known faults."""
+
+from __future__ import annotations
+
+import logging
+from itertools import combinations
+from pathlib import Path
+
+from onnx import ModelProto, NodeProto, TensorProto, helper
+
+from .editor import Editor, attribute, operator
+
+_ELEMENTWISE = {"Add", "Cast", "Div", "Erf", "Gelu", "Identity", "Mul", "Pow", "Relu", "Sigmoid", "Swish", "Tanh"}
+_ACTIVATION_DEPTH = 10  # Gelu, written out with tanh, is 8 operators deep
+_log = logging.getLogger("trt_ext")
+
+
+def rewrite(model: ModelProto, path: Path) -> None:
+    editor = Editor(model, path)
+    for node in list(model.graph.node):
+        if (rule := _RULES.get(operator(node))) and node.input and node.output and rule(editor, node):
+            _log.debug("Rewrote %s (%s) by %s.", node.name or node.output[0], node.op_type, rule.__name__)
+    editor.finish()
+
+
+def _centre(editor: Editor, node: NodeProto) -> bool:
+    """Takes each group's mean out first, which changes no normalised value.
+
+    ONNX's own definition takes the variance as E[x²] - E[x]², and is then off by 0.2 at a mean of 1000.
+    torch exports group_norm as an InstanceNormalization of the groups.
+    """
+    x = node.input[0]
+    if not (element := next(filter(None, map(editor.element_type, node.input)), 0)):
+        return False
+    groups = editor.add("Reshape", x, editor.constant([0, attribute(node, "num_groups", 0), -1]))
+    mean = editor.cast(editor.add("GlobalAveragePool", editor.cast(groups)), element)  # an fp16 sum would overflow
+    node.input[0] = editor.add("Reshape", editor.add("Sub", groups, mean), editor.add("Shape", x))
+    return True
+
+
+def _wrap_indices(editor: Editor, node: NodeProto) -> bool:
+    """TensorRT's parser passes negative indices on as they are, to a layer that does not promise to take them."""
+    if len(node.input) != 2:
+        return False
+    indices = editor.cast(node.input[1], TensorProto.INT64)
+    size = editor.add("Gather", editor.add("Shape", node.input[0]), editor.constant(attribute(node, "axis", 0)))
+    negative = editor.add("Less", indices, editor.constant(0))
+    node.input[1] = editor.add("Where", negative, editor.add("Add", indices, size), indices)
+    return True
+
+
+def _bias_after_split(editor: Editor, node: NodeProto) -> bool:
+    """Of a gated unit such as GEGLU, TensorRT for RTX 1.6 loses the gate's half of a bias added before the split."""
+    whole = node.output[0]
+    cuts = [cut for cut in editor.consumers[whole] if operator(cut) in ("Slice", "Split") and cut.input[0] == whole]
+    reaches = [_reach(editor, part) for cut in cuts for part in cut.output]
+    if not any(one & other for one, other in combinations(reaches, 2)) or not (terms := _terms(editor, node)):
+        return False
+    product, bias = terms
+    shape, bias_shape = editor.shape(whole), editor.shape(bias)
+    if shape and bias_shape and bias_shape[-1] > 1 and all(_cuts_last_axis(editor, cut, len(shape)) for cut in cuts):
+        bias = editor.add("Reshape", bias, editor.constant([1] * (len(shape) - len(bias_shape)) + bias_shape))
+    else:
+        bias = editor.add("Expand", bias, editor.add("Shape", product))
+    for cut in cuts:
+        twin = NodeProto()
+        twin.CopyFrom(cut)
+        twin.name, twin.input[0], cut.input[0] = editor.name(), bias, product
+        for index, part in enumerate(list(cut.output)):
+            cut.output[index], twin.output[index] = editor.name(), editor.name()
+            editor.add("Add", cut.output[index], twin.output[index], output=part)
+        editor.put(twin)
+    for reader in editor.consumers[whole]:
+        if operator(reader) == "Shape":  # torch's chunk asks; the sum is then left unused
+            reader.input[0] = product
+    return True
+
+
+def _terms(editor: Editor, node: NodeProto) -> tuple[str, str] | None:
+    """The matrix product and the bias whose sum the node is."""
+    if node.op_type == "Gemm":
+        if len(node.input) < 3 or not node.input[2] or attribute(node, "beta", 1.0) != 1:
+            return None
+        attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute}
+        return editor.add("Gemm", *node.input[:2], **attributes), node.input[2]
+    for product, bias in zip(node.input, reversed(node.input), strict=True):
+        maker, shape = editor.producers.get(product), editor.shape(bias)
+        is_bias = shape is not None and set(shape[:-1]) <= {1} and len(shape) <= len(editor.shape(product) or "xx")
+        if maker is not None and operator(maker) in ("MatMul", "Gemm") and is_bias:
+            return product, bias
+    return None
+
+
+def _cuts_last_axis(editor: Editor, cut: NodeProto, rank: int) -> bool:
+    if cut.op_type == "Split":
+        return attribute(cut, "axis", 0) in (-1, rank - 1)
+    axes = editor.ints(cut.input[3]) if len(cut.input) > 3 else attribute(cut, "axes")
+    return axes in ([-1], [rank - 1])
+
+
+def _reach(editor: Editor, name: str) -> set[str]:
+    """The tensors that an activation could make of this one. Those of a gate and of its value meet."""
+    reached, latest = set(), {name}
+    for _ in range(_ACTIVATION_DEPTH):
+        readers = [node for each in latest for node in editor.consumers[each] if node.op_type in _ELEMENTWISE]
+        latest = {output for node in readers for output in node.output}
+        reached |= latest
+    return reached
+
+
+_RULES = {
+    "Add": _bias_after_split,
+    "GatherElements": _wrap_indices,
+    "Gemm": _bias_after_split,
+    "GroupNormalization": _centre,
+    "InstanceNormalization": _centre,
+}
