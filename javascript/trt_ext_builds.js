@@ -103,7 +103,7 @@
             const cancel = () => api("POST", `builds/${build.id}/cancel`);
             return el("tr", {"id": `trt_ext_build_${build.id}`, "data-state": build.state},
                 el("td", {}, trtExt.kind(build)),
-                el("td", {}, covers(build.ranges)),
+                el("td", {}, trtExt.extent(build)),
                 el("td.wide", {}, progress(build, queue)),
                 el("td", {}, `${Math.round(build.seconds)} s`),
                 el("td.actions", {}, isRunning(build) && button("queue", `cancel_${build.id}`, t("Cancel"), cancel)));

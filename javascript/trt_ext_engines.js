@@ -3,9 +3,15 @@
 (() => {
     const {api, button, bytes, covers, el, mayBuild, pixels, shownCheckpoint, state, t, table, views} = trtExt;
 
+    const hasPrompt = family => family !== "vae" && family !== "upscaler";
+    trtExt.extent = ({family, ranges}) => (hasPrompt(family) ? covers : pixels)(ranges);
+
     trtExt.kind = ({family, purpose, baked_from: name}) => {
-        const words = {"ControlNet model": t("ControlNet model"), "Tiling": t("Tiling")};
-        const kind = name ? `${t("Baked")}: ${name}` : `${t("Shared")}: ${family}`;
+        const words = {
+            "ControlNet model": t("ControlNet model"), "Tiling": t("Tiling"),
+            "VAE decoder": t("VAE decoder"), "VAE encoder": t("VAE encoder"), "Upscaler": t("Upscaler"),
+        };
+        const kind = name ? `${t("Baked")}: ${name}` : hasPrompt(family) ? `${t("Shared")}: ${family}` : t("Shared");
         return [kind, ...purpose.map(use => words[use] ?? use)].join(" · ");
     };
 
@@ -22,7 +28,7 @@
         return el("tr", {id: `trt_ext_engine_${engine.id}`},
             el("td", {}, el("code", {}, engine.id), el("div.note", {}, t(engine.runner))),
             el("td", {}, trtExt.kind(engine), engine.stale && el("div.stale", {}, t("Stale"), ": ", engine.stale)),
-            el("td", {title: engine.profile}, covers(engine.ranges)),
+            el("td", {title: engine.profile}, trtExt.extent(engine)),
             el("td", {}, speed(engine)),
             el("td", {}, bytes(engine.bytes)),
             el("td", {}, new Date(engine.last_used * 1000).toLocaleString([], {dateStyle: "short", timeStyle: "short"})),

@@ -5,7 +5,7 @@ from diffusers import ControlNetModel, T2IAdapter
 from diffusers.models.attention_processor import PAGCFGIdentitySelfAttnProcessor2_0
 from peft import LoraConfig
 
-from trt_ext.swap.check import relative_error
+from trt_ext.swap.call import relative_error
 
 IMAGE_CHANNELS = 16
 

@@ -20,7 +20,7 @@ from trt_ext.engines.cache import EngineCache
 from trt_ext.engines.profile import Profile, Shape
 from trt_ext.errors import ModelError
 from trt_ext.swap import router, verdicts
-from trt_ext.swap.check import relative_error
+from trt_ext.swap.call import relative_error
 
 
 @pytest.fixture
@@ -45,7 +45,7 @@ def test_a_pipeline_makes_the_same_picture_and_can_be_undone(runner, tmp_path):
     acceleration = trt_ext.accelerate(pipe)
     during = picture()
     assert (acceleration.engine_calls, acceleration.pytorch_calls, acceleration.runner) == (3, 0, runner)
-    assert [entry.id for entry in EngineCache().entries()] == [acceleration.engine]
+    assert [entry.id for entry in EngineCache().entries()] == [acceleration.engine, acceleration.vae_decoder.engine]
     assert before.std() > 0.02
     assert np.abs(during - before).max() < (1e-3 if runner == "onnxruntime" else 0.05)
     acceleration.undo()
@@ -223,7 +223,7 @@ def test_weights_off_the_gpu_stay_on_pytorch_and_build_nothing():
     unet = tiny.unet()
     with trt_ext.accelerate(unet) as swap:
         Inputs.random(unet, tiny.SHAPE).through(unet)
-    assert swap.reason == "The UNet's weights are not all on the GPU. It runs on cpu."
+    assert swap.reason == "The model's weights are not all on the GPU. It runs on cpu."
     assert not EngineCache().entries()
 
 

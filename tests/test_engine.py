@@ -15,7 +15,7 @@ from onnx import TensorProto, helper
 from trt_ext.cli.pytorch import Inputs, fp32_result, weights_of
 from trt_ext.engines.profile import Shape
 from trt_ext.errors import BuildError, EngineError, ProfileError, UnavailableError
-from trt_ext.swap.check import relative_error
+from trt_ext.swap.call import relative_error
 from trt_ext.utilities import Engine
 
 RANGES = {"x": [(1, 4), (2, 4), (8, 4)]}

@@ -7,7 +7,7 @@ import torch
 from trt_ext.cli.pytorch import Inputs, fp32_result, weights_of
 from trt_ext.engines.profile import Profile
 from trt_ext.errors import EngineError
-from trt_ext.swap.check import relative_error
+from trt_ext.swap.call import relative_error
 from trt_ext.utilities import Engine
 
 pytestmark = pytest.mark.gpu

@@ -19,7 +19,7 @@ from trt_ext.hosts.forge_patches import freeu_strengths
 from trt_ext.networks.architecture import with_features
 from trt_ext.networks.features import MIDDLE_RESIDUAL, Features, encoder_residual, skip_residual
 from trt_ext.networks.live import recognise_module
-from trt_ext.swap.check import relative_error
+from trt_ext.swap.call import relative_error
 from trt_ext.swap.reasons import Refused
 
 ODD = Shape(3, 9, 11, 77)

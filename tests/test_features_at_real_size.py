@@ -9,7 +9,7 @@ import tiny
 from benchmarks.random_checkpoint import CONFIGS
 from trt_ext.cli.pytorch import Inputs
 from trt_ext.engines.profile import Shape
-from trt_ext.swap.check import relative_error
+from trt_ext.swap.call import relative_error
 
 pytestmark = pytest.mark.gpu
 SHAPES = {"sd15": Shape(2, 64, 64, 77), "sdxl": Shape(2, 128, 128, 77)}

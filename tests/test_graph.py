@@ -20,7 +20,7 @@ from trt_ext.networks import export, pieces
 from trt_ext.networks.live import recognise_module
 from trt_ext.networks.onnx_file import to_model
 from trt_ext.networks.unet import unet_graph
-from trt_ext.swap.check import relative_error
+from trt_ext.swap.call import relative_error
 from trt_ext.utilities import Engine
 
 PROFILE = Profile(Range(1, 2, 4), Range(8, 16, 24), Range(8, 16, 32), Range(77, 77, 231))

@@ -12,7 +12,7 @@ from trt_ext.cli.pytorch import Inputs
 from trt_ext.engines.cache import EngineCache
 from trt_ext.engines.profile import Shape
 from trt_ext.hosts.diffusers import rules
-from trt_ext.swap.check import relative_error
+from trt_ext.swap.call import relative_error
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from benchmarks.random_checkpoint import CONFIGS
 from trt_ext.cli.pytorch import Inputs, fp32_result, weights_of
 from trt_ext.engines import cache
 from trt_ext.engines.profile import Profile, Shape
-from trt_ext.swap.check import relative_error
+from trt_ext.swap.call import relative_error
 from trt_ext.utilities import Engine
 
 pytestmark = pytest.mark.gpu
@@ -53,7 +53,7 @@ def test_a_second_checkpoint_needs_no_build_and_the_first_comes_back_exactly(fam
 
 def wholly_baked(recipe, folder, monkeypatch):
     """SD 1.5, inputs for it, and the error of its engine from that recipe."""
-    monkeypatch.setattr(cache, "UNetRecipe", recipe)
+    monkeypatch.setattr(cache, "GraphRecipe", recipe)
     unet, shape = tiny.unet(CONFIGS["sd15"], runner="tensorrt"), DEFAULTS["sd15"].corners[1]
     inputs = Inputs.random(unet, shape)
     engine = Engine(tiny.engine_for(unet, folder, Profile.fixed(shape), "tensorrt", baked=True).path)

@@ -11,13 +11,13 @@ from safetensors.torch import save_file
 from trt_ext.cli.pytorch import Inputs, placement, random_unet, weights_of
 from trt_ext.engines.cache import EngineCache, Weights
 from trt_ext.engines.profile import Profile, Range, Shape
-from trt_ext.engines.recipes import UNetRecipe
+from trt_ext.engines.recipes import GraphRecipe
 from trt_ext.engines.toolchain import Toolchain
 from trt_ext.hosts.diffusers import Acceleration
 from trt_ext.networks import layers
 from trt_ext.networks.live import recognise_module
 from trt_ext.networks.unet import _UNet
-from trt_ext.swap.check import relative_error
+from trt_ext.swap.call import relative_error
 
 DOWN, CROSS_DOWN, UP, CROSS_UP = "DownBlock2D", "CrossAttnDownBlock2D", "UpBlock2D", "CrossAttnUpBlock2D"
 SD1 = {"block_out_channels": (32, 64, 64, 64), "attention_head_dim": 4, "cross_attention_dim": 24, "norm_num_groups": 8}
@@ -78,9 +78,9 @@ def engine_for(module, folder, profile=DYNAMIC, runner="onnxruntime", baked=Fals
     return EngineCache(folder).build(architecture, profile, Toolchain.current(runner), bake, control)
 
 
-def swapped(module, folder, runner, build=False, baked=False):
+def swapped(module, folder, runner, build=False, baked=False, vae=False):
     """`accelerate` with speed left out of it, so that a busy GPU changes no result."""
-    return Acceleration(module, EngineCache(folder), runner, baked, build, insist=True)
+    return Acceleration(module, EngineCache(folder), runner, baked, build, insist=True, vae=vae)
 
 
 def on_pytorch(module, inputs, **more):
@@ -119,9 +119,17 @@ def save_single_file(path, module, **others):
     return path
 
 
+def vae(widths=(32,) * 4, seed=0, **config):
+    from diffusers import AutoencoderKL
+
+    torch.manual_seed(seed)
+    blocks = {"down_block_types": ("DownEncoderBlock2D",) * 4, "up_block_types": ("UpDecoderBlock2D",) * 4}
+    return AutoencoderKL(block_out_channels=widths, **blocks, **config).eval()
+
+
 def pipeline(folder, runner="onnxruntime"):
     """A whole Stable Diffusion pipeline, with a tokenizer that knows only letters."""
-    from diffusers import AutoencoderKL, EulerDiscreteScheduler, StableDiffusionPipeline
+    from diffusers import EulerDiscreteScheduler, StableDiffusionPipeline
     from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
 
     words = ["<|startoftext|>", "<|endoftext|>", *(c + end for c in string.ascii_lowercase for end in ("", "</w>"))]
@@ -129,13 +137,8 @@ def pipeline(folder, runner="onnxruntime"):
     (folder / "vocab.json").write_text(json.dumps({word: index for index, word in enumerate(words)}))
     (folder / "merges.txt").write_text("#version: 0.2\n")
     text = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-    torch.manual_seed(0)
     pipe = StableDiffusionPipeline(
-        vae=AutoencoderKL(
-            block_out_channels=(32,) * 4,
-            down_block_types=("DownEncoderBlock2D",) * 4,
-            up_block_types=("UpDecoderBlock2D",) * 4,
-        ).eval(),
+        vae=vae(),
         text_encoder=CLIPTextModel(
             CLIPTextConfig(vocab_size=len(words), bos_token_id=0, eos_token_id=1, **text)
         ).eval(),
@@ -150,7 +153,7 @@ def pipeline(folder, runner="onnxruntime"):
 
 
 @dataclass(frozen=True)
-class BakesBiasesToo(UNetRecipe):
+class BakesBiasesToo(GraphRecipe):
     def bakes(self, shape):
         return self.baked
 

@@ -24,19 +24,12 @@ def install(extra: str) -> None:
         return
     if not PYTHON.exists():
         venv.create(VENV, with_pip=True)
-    pip = [
-        str(PYTHON),
-        "-m",
-        "pip",
-        "install",
-        "--quiet",
-        "--constraint",
-        str(constraints),
-        "--editable",
-        f".[{extra}]",
-    ]
+    pip = [str(PYTHON), "-m", "pip", "install", "--quiet", "--constraint", str(constraints)]
+    steps = [["--editable", f".[{extra}]"]]
+    if extra == "test":  # the tests need none of its architectures that want torchvision, which would move torch
+        steps.append(["--no-deps", "spandrel"])
     print(f"Installing into {VENV}; the first time takes a few minutes.", file=sys.stderr)
-    if subprocess.call(pip, cwd=ROOT, stdout=sys.stderr):
+    if any(subprocess.call([*pip, *step], cwd=ROOT, stdout=sys.stderr) for step in steps):
         sys.exit("The installation failed; pip's message is above.")
     stamp.write_bytes(wanted)
 

@@ -43,6 +43,7 @@ class StandIn:
         self.files = {FIRST: models / "a.safetensors", SECOND: models / "b.safetensors", FLUX: models / FLUX}
         self.selected, self.cache, self.installs, self.accounts = FIRST, Path(cache), installs, list(logins)
         self.lock, self.jobs, self.stopped, self.unet = threading.Lock(), 0, False, None
+        self.vae = None
         self.extension = Extension(self)
 
     def option(self, key):
@@ -55,6 +56,7 @@ class StandIn:
         class Plain(Adapter):
             rules = Rules(lambda module: None, lambda method: None)
             unet = staticmethod(lambda: self.unet)
+            vae = staticmethod(lambda: self.vae)
             attention = staticmethod(lambda: "sdp")
             weights_mark = staticmethod(lambda unet, device: None)
             obstacle = staticmethod(lambda unet, extras: None)

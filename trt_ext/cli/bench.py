@@ -24,7 +24,7 @@ from ..engines.toolchain import REFERENCE, Toolchain
 from ..networks.checkpoint import open_checkpoint
 from ..networks.recognise import family
 from ..runtime.gpu import gpu
-from ..swap.check import relative_error
+from ..swap.call import relative_error
 from . import contenders, options
 from .build import build
 from .contenders import Step

@@ -17,7 +17,7 @@ from ..engines.toolchain import REFERENCE, Toolchain, chosen_runner
 from ..hosts.diffusers import Acceleration
 from ..networks.live import recognise_module
 from ..runtime.extras import require
-from ..swap.check import TOLERANCE, relative_error
+from ..swap.call import TOLERANCE, relative_error
 from .listing import describe
 from .pytorch import Inputs, placement, random_unet
 from .report import Report

@@ -11,7 +11,7 @@ from ..engines.toolchain import Toolchain
 from ..errors import ModelError
 from ..networks.checkpoint import open_checkpoint
 from ..networks.recognise import family
-from ..swap.check import relative_error
+from ..swap.call import relative_error
 from ..utilities import Engine
 from . import build, options
 from .pytorch import Inputs, fp32_result, load_unet, placement, weights_of

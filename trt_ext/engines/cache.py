@@ -24,14 +24,14 @@ from filelock import FileLock, Timeout
 
 from ..errors import CacheError, EngineError, ProfileError
 from ..files import replacing
-from ..networks.architecture import Architecture, with_features
+from ..networks.architecture import Design, with_features
 from ..networks.checkpoint import Checkpoint
 from ..networks.features import Features, purpose
 from ..networks.recognise import family
 from .archive import EngineFile
 from .jobs import WORK_PREFIX, Control, Progress, run_build
 from .profile import Profile, Range
-from .recipes import UNetRecipe
+from .recipes import GraphRecipe
 from .toolchain import Toolchain
 
 if TYPE_CHECKING:
@@ -144,12 +144,12 @@ class EngineCache:
                 _log.warning("%s", error)
         return sorted(found, key=lambda entry: (entry.created, entry.id))
 
-    def serving(self, architecture: Architecture, weights: Weights) -> list[Entry]:
+    def serving(self, architecture: Design, weights: Weights) -> list[Entry]:
         """The engines for a checkpoint, stale ones included. Its weights are read only if a baked one might fit."""
         entries = [entry for entry in self.entries() if entry.plain == architecture.id]
         return [e for e in entries if not e.fingerprint or e.fingerprint == weights.fingerprint(e.toolchain.dtype)]
 
-    def find(self, architecture: Architecture, profile: Profile, toolchain: Toolchain) -> Entry | None:
+    def find(self, architecture: Design, profile: Profile, toolchain: Toolchain) -> Entry | None:
         """The shared engine with exactly this profile, if it has been built."""
         with suppress(CacheError):
             path = self._path(architecture, profile, toolchain, None)
@@ -158,7 +158,7 @@ class EngineCache:
 
     def build(
         self,
-        architecture: Architecture,
+        architecture: Design,
         profile: Profile,
         toolchain: Toolchain,
         bake: Weights | None = None,
@@ -177,7 +177,7 @@ class EngineCache:
             self._sweep()
             self._delete(path.stem)
             started = time.time()
-            recipe = UNetRecipe(architecture, profile, toolchain, baked=bake is not None)
+            recipe = GraphRecipe(architecture, profile, toolchain, baked=bake is not None)
             run_build(recipe, path, control, device, partial(bake.arrays, toolchain.dtype) if bake else None)
             name, seconds = bake.name if bake else None, round(time.time() - started, 1)
             entry = Entry(
@@ -193,7 +193,7 @@ class EngineCache:
             if not (_ID.fullmatch(engine_id) and self._delete(engine_id)):
                 raise CacheError(f"{self.folder} has no engine {engine_id!r}. `trt-ext list` shows the ids.")
 
-    def _path(self, architecture: Architecture, profile: Profile, toolchain: Toolchain, baked: str | None) -> Path:
+    def _path(self, architecture: Design, profile: Profile, toolchain: Toolchain, baked: str | None) -> Path:
         identity = json.dumps([architecture.id, asdict(profile), asdict(toolchain), baked], sort_keys=True)
         return self.folder / f"{hashlib.sha256(identity.encode()).hexdigest()[:12]}.engine"
 

@@ -1,7 +1,8 @@
 """The shapes that an engine covers.
 
 Everything here is in the UNet's own units: rows of a call (guidance makes two of one image),
-latent pixels (8 pixels each), and the length of the encoded prompt (77 for each 75 tokens typed).
+latent pixels (8 pixels each), and the length of the encoded prompt (77 for each 75 tokens typed; 1 for a network
+that takes none).
 """
 
 from __future__ import annotations
@@ -88,7 +89,8 @@ class Profile:
         return str(low) if low == high else f"{low}-{high}"
 
     def __str__(self) -> str:
-        return f"{self.span('width')} x {self.span('height')}, batch {self.span('batch')}, {self.span('tokens')} tokens"
+        sides = f"{self.span('width')} x {self.span('height')}"
+        return f"{sides}, batch {self.span('batch')}, {self.span('tokens')} tokens" if self.tokens.max > 1 else sides
 
 
 def shown(axis: str, size: int) -> int:

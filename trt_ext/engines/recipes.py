@@ -10,7 +10,7 @@ import numpy as np
 from onnx import numpy_helper
 
 from ..networks import pieces
-from ..networks.architecture import Architecture
+from ..networks.architecture import Design
 from ..networks.graph import Dim, Graph
 from ..networks.graphs import graph_of
 from ..networks.onnx_file import to_model
@@ -24,8 +24,8 @@ from .toolchain import REFERENCE, Toolchain
 
 
 @dataclass(frozen=True)
-class UNetRecipe:
-    architecture: Architecture
+class GraphRecipe:
+    architecture: Design
     profile: Profile
     toolchain: Toolchain
     baked: bool = False  # the weights then lie beside the engine being written, as KEY.npy

@@ -44,6 +44,9 @@ class A1111(Adapter):
     def unet(self) -> nn.Module | None:
         return getattr(getattr(sd_models.model_data.sd_model, "model", None), "diffusion_model", None)
 
+    def vae(self) -> nn.Module | None:
+        return getattr(sd_models.model_data.sd_model, "first_stage_model", None)
+
     def attention(self) -> str:
         return sd_hijack.model_hijack.optimization_method or "no attention optimisation"
 

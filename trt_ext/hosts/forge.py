@@ -77,6 +77,9 @@ class Forge(Adapter):
     def unet(self) -> Module | None:
         return getattr(getattr(_patcher(), "model", None), "diffusion_model", None)
 
+    def vae(self) -> Module | None:
+        return getattr(_forge_object("vae"), "first_stage_model", None)
+
     def attention(self) -> str:
         homes = {"backend.attention": "attention_function", "ldm_patched.ldm.modules.attention": "optimized_attention"}
         chosen = (getattr(sys.modules.get(home), name, None) for home, name in homes.items())
@@ -127,4 +130,8 @@ class Forge(Adapter):
 
 
 def _patcher() -> Any:
-    return getattr(getattr(sd_models.model_data.sd_model, "forge_objects", None), "unet", None)
+    return _forge_object("unet")
+
+
+def _forge_object(name: str) -> Any:
+    return getattr(getattr(sd_models.model_data.sd_model, "forge_objects", None), name, None)

@@ -54,6 +54,15 @@ class Adapter(ABC):
     def obstacle(self, unet: Module, extras: Given) -> Reason | None:
         """What the engine would ignore in the host's state, or in a call's arguments beyond its tensors."""
 
+    def vae(self) -> Module | None:
+        """The loaded model's. Loads nothing."""
+        return None
+
+    def vae_half(self, network: str) -> Module | None:
+        """None beside a model that we stand aside from."""
+        is_supported = hasattr(self.unet(), "input_blocks")
+        return getattr(self.vae(), network.removeprefix("vae-"), None) if is_supported else None
+
     def begin_pass(self) -> Reason | None:
         """What the engine would ignore throughout the pass that is starting."""
         return None

@@ -1,4 +1,4 @@
-"""The description of a UNet or ControlNet: all that its graph depends on, and nothing about its weights' values."""
+"""The description of a network: all that its graph depends on, and nothing about its weights' values."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import hashlib
 import json
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cached_property, lru_cache
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from .features import Features
 
@@ -26,8 +26,17 @@ class Layer:
 Block = tuple[Layer, ...]
 
 
+class _Described:
+    @cached_property
+    def id(self) -> str:
+        """Equal for networks that one shared engine can serve."""
+        return hashlib.sha256(json.dumps(_essentials(self), sort_keys=True).encode()).hexdigest()[:16]
+
+
 @dataclass(frozen=True)
-class Architecture:
+class Architecture(_Described):
+    """A UNet or a ControlNet."""
+
     in_channels: int
     out_channels: int
     base_channels: int
@@ -44,11 +53,6 @@ class Architecture:
     trims_after_conv: bool = False
     network: Literal["unet", "controlnet"] = "unet"  # a ControlNet has no decoder and no `out_channels`
     features: Features = Features()  # noqa: RUF009 (it is frozen)
-
-    @cached_property
-    def id(self) -> str:
-        """Equal for UNets that one shared engine can serve."""
-        return hashlib.sha256(json.dumps(_essentials(self), sort_keys=True).encode()).hexdigest()[:16]
 
     @property
     def layers(self) -> list[Layer]:
@@ -72,9 +76,44 @@ class Architecture:
         }
 
 
+@dataclass(frozen=True)
+class Vae(_Described):
+    """One half of a VAE, less its middle."""
+
+    network: Literal["vae-decoder", "vae-encoder"]
+    in_channels: int
+    out_channels: int
+    widths: tuple[int, ...]  # from the picture's resolution down
+    blocks: int  # at each resolution
+    groups: int
+    epsilon: float
+    features: Features = Features()  # noqa: RUF009
+
+
+@dataclass(frozen=True)
+class Upscaler(_Described):
+    kind: Literal["rrdb", "compact"]
+    in_channels: int
+    out_channels: int
+    width: int
+    blocks: int
+    doublings: int
+    unshuffles: int  # halvings of the tile before the first layer, which gets their pixels as channels
+    network: Literal["upscaler"] = "upscaler"
+    features: Features = Features()  # noqa: RUF009
+
+
+Design = Architecture | Vae | Upscaler
+AnyDesign = TypeVar("AnyDesign", bound=Design)
+
+
+def with_features(design: AnyDesign, features: Features) -> AnyDesign:
+    return _replaced(design, features)
+
+
 @lru_cache(maxsize=64)  # each call asks, and a new object would work out its id again
-def with_features(architecture: Architecture, features: Features) -> Architecture:
-    return replace(architecture, features=features)
+def _replaced(design: Design, features: Features) -> Any:
+    return replace(design, features=features)
 
 
 def _essentials(value: Any) -> Any:

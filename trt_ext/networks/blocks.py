@@ -34,6 +34,13 @@ class Map:
         return (batch, channels, height, width)
 
 
+def finish(g: Graph, h: str, channels: int, level: int) -> Map:
+    """Ends a piece with the channels-first map `h`."""
+    x = Map(nn.channels_last(g, h), channels, level)
+    g.cut(x.value, x.shape)
+    return x
+
+
 class Blocks:
     """Starts a graph with the inputs that both networks take, and the time embedding."""
 
@@ -147,7 +154,4 @@ class Blocks:
         return nn.silu(self.g, nn.group_norm(self.g, h, key, channels, self.arch.groups, self.arch.epsilon))
 
     def finish(self, h: str, channels: int, level: int) -> Map:
-        """Ends a piece with the channels-first map `h`."""
-        x = Map(nn.channels_last(self.g, h), channels, level)
-        self.g.cut(x.value, x.shape)
-        return x
+        return finish(self.g, h, channels, level)

@@ -45,6 +45,9 @@ def purpose(network: str, features: Features) -> list[str]:
     """What an engine is for, beyond a plain UNet, in users' words."""
     used = {
         "ControlNet model": network == "controlnet",
+        "VAE decoder": network == "vae-decoder",
+        "VAE encoder": network == "vae-encoder",
+        "Upscaler": network == "upscaler",
         "ControlNet": any("skip" in name for name in features.residuals),
         "T2I-Adapter": any("encoder" in name for name in features.residuals),
         "IP-Adapter": features.image_tokens,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -14,13 +15,15 @@ class Dim:
     """A size that varies between calls: batch, tokens, or the latent's height or width after some halvings."""
 
     axis: str
-    halvings: int = 0
+    halvings: int = 0  # below 0, doublings
 
     def __str__(self) -> str:
+        if self.halvings < 0:
+            return f"{self.axis}_x{2**-self.halvings}"
         return f"{self.axis}_{2**self.halvings}" if self.halvings else self.axis
 
     def size(self, axes: Mapping[str, int]) -> int:
-        return -(-axes[self.axis] >> self.halvings)  # a stride-2 convolution rounds up
+        return math.ceil(axes[self.axis] / 2**self.halvings)  # a stride-2 convolution rounds up
 
 
 Shape = tuple[int | Dim, ...]

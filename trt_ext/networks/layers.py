@@ -36,9 +36,13 @@ def pointwise(g: Graph, x: str, key: str, inputs: int, outputs: int) -> str:
     return g.op("Add", x, g.weight(f"{key}.bias", outputs))
 
 
-def conv(g: Graph, x: str, key: str, inputs: int, outputs: int, size: int, stride: int, circular: bool) -> str:
+def conv(
+    g: Graph, x: str, key: str, inputs: int, outputs: int, size: int, stride: int, circular: bool, bias_scale: float = 1
+) -> str:
     weight = g.weight(f"{key}.weight", outputs, inputs, size, size)
     bias, border = g.weight(f"{key}.bias", outputs), size // 2
+    if bias_scale != 1:
+        bias = g.op("Mul", bias, g.constant(bias_scale))
     if circular and border:
         x, border = g.op("Pad", x, g.ints(*[0, 0, border, border] * 2), mode="wrap"), 0
     return g.op("Conv", x, weight, bias, kernel_shape=[size] * 2, pads=[border] * 4, strides=[stride] * 2)

@@ -8,7 +8,7 @@ from itertools import count, takewhile
 from typing import NamedTuple
 
 from ..errors import ModelError
-from .architecture import Architecture, Block, Layer
+from .architecture import Architecture, Block, Design, Layer
 from .graphs import interface_of
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -41,7 +41,9 @@ class Settings:
     trims_after_conv: bool = False
 
 
-def family(architecture: Architecture) -> str:
+def family(architecture: Design) -> str:
+    if not isinstance(architecture, Architecture):
+        return architecture.network.partition("-")[0]
     known = _FAMILIES.get((architecture.base_channels, architecture.context_channels))
     return known.name if known else "unet"
 

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..engines.profile import Shape
-from ..networks.architecture import Architecture
+from ..networks.architecture import Design
 from ..networks.graphs import interface_of
 from .reasons import unusable
+
+# In fp16, sound engines differ from PyTorch by about 0.01, and the wrong ones seen by 0.04 or more.
+TOLERANCE = 0.02
 
 Result = Tensor | list[Tensor]  # a UNet's prediction, or a ControlNet's residuals in the order of its graph
 
@@ -33,10 +38,32 @@ class Call(NamedTuple):
         inputs = {"sample": self.sample, "timesteps": self.timesteps, "encoder_hidden_states": self.context}
         return {**inputs, **({} if self.y is None else {"y": self.y}), **self.more}
 
+    @property
+    def tolerance(self) -> float:
+        return TOLERANCE
+
     def on_pytorch(self) -> Result:
         return self.pytorch(self.sample, self.timesteps)
 
-    def fitted(self, architecture: Architecture) -> Call:
+    def answer(self, outputs: list[Tensor]) -> Result:
+        """The result, from an engine's outputs. A ControlNet has several."""
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def probe(self) -> Call:
+        """The call to check an engine with.
+
+        Its sample is noise: a real one may be blank, or the same in every row. Its timesteps are lower: at the
+        highest, a trained UNet returns little but its input.
+        """
+        sample = self.sample
+        noise = torch.randn(sample.shape, generator=torch.Generator().manual_seed(0), device="cpu").to(sample)
+        timesteps = torch.linspace(400, 200, len(sample), device="cpu").round().to(sample.device)
+        return self._replace(sample=noise, timesteps=timesteps)
+
+    def error(self, result: Tensor, expected: Tensor) -> float:
+        return relative_error(result, expected)
+
+    def fitted(self, architecture: Design) -> Call:
         """With `more` broadcast as PyTorch would. Raises `Refused` unless the graph takes exactly these tensors."""
         if self.sample.ndim != 4 or self.context.ndim != 3 or 0 in self.shape:
             raise unusable("tensors of unusual shapes")
@@ -54,6 +81,13 @@ class Call(NamedTuple):
             if tensor.shape != sizes:
                 raise unusable(f"{name} of shape {tuple(given[name].shape)}, where {sizes} is usual")
         return self._replace(more=more)
+
+
+def relative_error(result: Tensor, expected: Tensor) -> float:
+    """In L2. A result that is not finite gets a huge error, so that it fails every comparison and fits into JSON."""
+    expected = expected.double()
+    error = float((result.to(expected) - expected).norm() / expected.norm().clamp_min(1e-30))
+    return error if math.isfinite(error) else 1e9
 
 
 def tensors_of(result: Result) -> list[Tensor]:

@@ -11,9 +11,9 @@ class Why(Enum):
 
     UNSUPPORTED = "This model is not a Stable Diffusion UNet that TensorRT can run."
     UNAVAILABLE = "TensorRT cannot be used on this machine."
-    MODIFIED = "Something has changed the UNet in a way that the engine would ignore."
+    MODIFIED = "Something has changed the model in a way that the engine would ignore."
     FEATURE = "This call uses a feature that the engine would ignore."
-    NO_GPU = "The UNet's weights are not all on the GPU."
+    NO_GPU = "The model's weights are not all on the GPU."
     PRECISION = "The UNet does not compute in fp16, as the engines do."
     NO_MEMORY = "There is not enough free VRAM for the engine."
     NO_ENGINE = "There is no engine for this model yet."
@@ -25,6 +25,8 @@ class Why(Enum):
     FAILED = "The engine failed."
     NOT_FINITE = "The engine's result was not finite, so PyTorch did that step again."
     CONTROLNET = "The ControlNet model is not one that the engine can run as it is."
+    VAE = "The VAE is not one that the engine can run as it is."
+    UPSCALER = "The upscaler is not one that the engine can run as it is."
 
 
 class Reason(NamedTuple):

@@ -12,8 +12,8 @@ from ..engines.cache import Entry
 from ..engines.profile import Shape, shown
 from ..errors import TrtExtError
 from . import verdicts
-from .call import Call, Result
-from .check import TOLERANCE, Verdict, check
+from .call import Result
+from .check import AnyCall, Verdict, check
 from .pace import Pace
 from .reasons import Reason, Refused, Why
 
@@ -28,8 +28,8 @@ class Route(NamedTuple):
 
 def choose(
     entries: Sequence[Entry],
-    call: Call,
-    run: Callable[[Entry, Call], Result],
+    call: AnyCall,
+    run: Callable[[Entry, AnyCall], Result],
     conditions: str,
     measure_again: bool,
     insist: bool,
@@ -60,7 +60,7 @@ def choose(
             if verdict.passed:
                 passed[entry] = verdict
             else:
-                detail = f"Engine {entry.id} is off by {verdict.error:.3g}, where {TOLERANCE} is allowed."
+                detail = f"Engine {entry.id} is off by {verdict.error:.3g}, where {verdict.tolerance:.2g} is allowed."
                 problems.append(Reason(Why.WRONG, detail))
     if not passed:
         return Route(problems[0])
@@ -75,7 +75,7 @@ def misses(entry: Entry, shape: Shape) -> list[str]:
     return [axis for axis in entry.profile.misses(shape) if not (axis == "batch" and splits)]
 
 
-def _checked(entry: Entry, call: Call, run: Callable[[Entry, Call], Result], conditions: str) -> Verdict:
+def _checked(entry: Entry, call: AnyCall, run: Callable[[Entry, AnyCall], Result], conditions: str) -> Verdict:
     with torch.no_grad():
         verdict = check(lambda probe: run(entry, probe), call)
     if verdict is None:

@@ -15,22 +15,29 @@ from ..engines.cache import EngineCache, Entry
 from ..engines.profile import Shape
 from ..engines.toolchain import REFERENCE, Toolchain
 from ..errors import TrtExtError
-from ..networks.architecture import Architecture
+from ..networks.architecture import Design
 from ..networks.features import purpose
 from ..networks.graphs import interface_of
 from ..runtime.gpu import gpu
 from ..utilities import Engine
 from .call import Call, Result
-from .check import is_finite
+from .check import AnyCall, is_finite
 from .reasons import Reason, Refused, Why
 from .router import Route, choose, misses
 from .watch import Watch
 from .weights import HostWeights, Network, is_tight, room_for
 
-_KEPT_ENGINES = 8
+_KEPT_ENGINES = 16  # a Forge's tiled VAE goes through a dozen shapes
+# For each network but the UNet: its name in the log, and the reason for one that we do not know or that is patched.
+_OTHERS = {
+    "controlnet": ("a ControlNet model ", Why.CONTROLNET),
+    "vae-decoder": ("the VAE's decoder ", Why.VAE),
+    "vae-encoder": ("the VAE's encoder ", Why.VAE),
+    "upscaler": ("an upscaler ", Why.UPSCALER),
+}
 _log = logging.getLogger("trt_ext")
 
-Prepare = Callable[[Call, Network], Reason | None]
+Prepare = Callable[[AnyCall, Network], Reason | None]
 _Key = tuple[str, Shape, str | None]  # the architecture, the shape, and the weights where a baked engine has them
 
 
@@ -43,10 +50,11 @@ class Swap:
         runner: str,
         attention: Callable[[], str],
         guess_passes: bool,
-        controlnet: bool = False,
+        network: str = "unet",
     ) -> None:
         """`attention` names the host's attention backend. For `guess_passes`, see `HostWeights`."""
-        self.cache, self.runner, self._for_controlnet = cache, runner, controlnet
+        self.cache, self.runner = cache, runner
+        self._name, self._unknown = _OTHERS.get(network, ("", Why.MODIFIED))
         self.calls: Counter[str] = Counter()  # by what ran: an engine's id, or "pytorch"
         self.last: Entry | Reason | None = None
         self._attention, self._insist = attention, runner == REFERENCE
@@ -73,10 +81,10 @@ class Swap:
         """Raises `Refused` where no engine may stand in for the watched network."""
         network = watch.look()
         if isinstance(network, Reason):
-            raise Refused(Reason(Why.CONTROLNET, network.detail) if self._for_controlnet else network)
+            raise Refused(Reason(self._unknown, network.detail))
         return network
 
-    def run(self, call: Call, host: Network, architecture: Architecture, prepare: Prepare | None = None) -> Result:
+    def run(self, call: AnyCall, host: Network, architecture: Design, prepare: Prepare | None = None) -> Result:
         """The call's result, from an engine or from PyTorch. `architecture` is the host's, with the call's features.
 
         `prepare` sees each call that an engine could take, and may build one, or give a reason for PyTorch.
@@ -105,12 +113,16 @@ class Swap:
         with route.timing(call.sample.device):
             return call.on_pytorch()
 
-    def _admit(self, call: Call, host: Network) -> Reason | None:
+    def _admit(self, call: AnyCall, host: Network) -> Reason | None:
         """Why no engine at all could take this call, if so."""
         device = call.sample.device
         if self.runner != REFERENCE and device.type != "cuda":
             return Reason(Why.NO_GPU, f"It runs on {device}.")
-        if self.runner != REFERENCE and (dtype := _computing_dtype(call.sample)) != torch.float16:
+        if (
+            self.runner != REFERENCE
+            and isinstance(call, Call)
+            and (dtype := _computing_dtype(call.sample)) != torch.float16
+        ):
             return Reason(Why.PRECISION, f"It uses {dtype}.")
         if self.device != device:
             try:
@@ -125,7 +137,7 @@ class Swap:
             return Reason(Why.FAILED, str(error))
         return self._weights.begin(host, device)
 
-    def route(self, call: Call, host: Network) -> Route:
+    def route(self, call: AnyCall, host: Network) -> Route:
         """Checks the engines that have no verdict for this shape yet."""
         key = self._key(call, host)
         route = self._routes.get(key)
@@ -133,15 +145,14 @@ class Swap:
         if route is None or outdated:
             entries = self.fitting(call, host)
             route = choose(entries, call, partial(self._infer, host), self._conditions(call), outdated, self._insist)
-            if route.target == Reason(Why.NO_ENGINE) and (
-                uses := purpose(self.architecture.network, self.architecture.features)
-            ):
+            uses = purpose(self.architecture.network, self.architecture.features)
+            if route.target == Reason(Why.NO_ENGINE) and uses and isinstance(call, Call):
                 route = Route(Reason(Why.NO_FEATURE_ENGINE, f"{', '.join(uses)}."))
             self._routes[key] = route
             self._unload_unrouted()
         return route
 
-    def fitting(self, call: Call, host: Network) -> list[Entry]:
+    def fitting(self, call: AnyCall, host: Network) -> list[Entry]:
         """The engines that fit these weights, less baked ones that miss the shape."""
         fingerprint = self._key(call, host)[2]
         return [entry for entry in self._listed() if entry.fingerprint in (None, fingerprint)]
@@ -155,7 +166,7 @@ class Swap:
         self.calls[outcome.id if isinstance(outcome, Entry) else "pytorch"] += 1
         if isinstance(outcome, Reason) and outcome not in self._told:
             self._told.add(outcome)
-            _log.warning("Running %son PyTorch. %s", "a ControlNet model " * self._for_controlnet, outcome)
+            _log.warning("Running %son PyTorch. %s", self._name, outcome)
 
     def refresh(self) -> None:
         """Reads the cache again at the next call, and gives engines that failed another chance."""
@@ -193,7 +204,7 @@ class Swap:
         architecture = self.architecture.id
         return [entry for entry in self._entries if entry.architecture == architecture]
 
-    def _key(self, call: Call, host: Network) -> _Key:
+    def _key(self, call: AnyCall, host: Network) -> _Key:
         """The weights' values matter only where a baked engine could take the call."""
         shape = call.shape
         baked = [entry.fingerprint for entry in self._listed() if entry.fingerprint and not misses(entry, shape)]
@@ -203,12 +214,12 @@ class Swap:
         self._unload(lambda entry: entry.fingerprint not in (None, fingerprint))
         return self.architecture.id, shape, fingerprint if fingerprint in baked else None
 
-    def _conditions(self, call: Call) -> str:
+    def _conditions(self, call: AnyCall) -> str:
         card = gpu(call.sample.device.index or 0) if call.sample.is_cuda else None
         machine = f"{card.name}, driver {card.driver}" if card else "CPU"
         return f"{machine}, torch {torch.__version__}, {self._attention()}"
 
-    def _infer(self, host: Network, entry: Entry, call: Call) -> Result:
+    def _infer(self, host: Network, entry: Entry, call: AnyCall) -> Result:
         weights = Binding({}) if entry.fingerprint else self._weights.for_shared_engine(host, call)
         if isinstance(weights, Reason):
             raise Refused(weights)
@@ -229,8 +240,7 @@ class Swap:
             self._tight = is_tight(engine.tensors["sample"].device)
         if self._tight:  # torch mostly gives the same block back, so the CUDA graph stays valid
             engine.release_memory()
-        results = [result.to(call.sample.device, _computing_dtype(call.sample)) for result in results]
-        return results[0] if self.architecture.network == "unet" else results
+        return call.answer([result.to(call.sample.device, _computing_dtype(call.sample)) for result in results])
 
     def _engine(self, entry: Entry, device: torch.device) -> Engine:
         engine = self._engines.pop(entry, None)

@@ -21,7 +21,7 @@ def load(entry: Entry) -> Verdicts:
     verdicts: Verdicts = {}
     try:
         for row in json.loads(entry.path.with_suffix(".verdicts").read_bytes()):
-            verdict = Verdict(*(float(row[name]) for name in Verdict._fields))
+            verdict = Verdict(*(float(row[name]) for name in Verdict._fields if name in row))
             verdicts.setdefault(row["conditions"], {})[Shape(*row["shape"])] = verdict
     except (OSError, KeyError, TypeError, ValueError):
         return {}

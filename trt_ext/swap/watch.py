@@ -11,9 +11,10 @@ from torch.nn import Module
 from torch.nn.modules import module as torch_modules
 
 from ..errors import ModelError
-from ..networks.architecture import with_features
+from ..networks.architecture import Architecture, with_features
 from ..networks.features import Features
 from ..networks.live import recognise_module
+from ..networks.live_pictures import Live
 from .reasons import Reason, Why
 from .weights import Derivation, Network
 
@@ -30,6 +31,8 @@ class Rules(NamedTuple):
     # How to get a layer's "weight" or "bias" as PyTorch would compute with it, where that is not the stored one.
     derivation: Callable[[Module, str], Derivation | None] = lambda layer, leaf: None
     dials: Collection[str] = ()  # the dictionaries whose values a derivation reads
+    recognise: Callable[[Module], Live] | None = None  # for a network that is no UNet or ControlNet
+    pads_downsampling: bool = True  # a VAE pads before that convolution, not in it
 
 
 # All that a UNet takes from torch.
@@ -40,9 +43,9 @@ TORCH_LAYERS = (
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _METHODS = ("forward", "_forward", "_conv_forward")
 _GEOMETRY = ("padding_mode", "padding", "dilation", "stride")
-_DOWNSAMPLERS = (".op", ".downsamplers.0.conv")
+_DOWNSAMPLERS = (".op", ".downsample.conv", ".downsamplers.0.conv")
 _ACTIVATIONS = (
-    *("nonlinearity", "conv_act", ".act"),
+    *("nonlinearity", "conv_act", ".act", ".swish"),
     *("in_layers.1", "emb_layers.0", "out_layers.1", "time_embed.1", "label_emb.0.1"),
 )
 _GLOBAL_HOOKS = (torch_modules._global_forward_hooks, torch_modules._global_forward_pre_hooks)
@@ -105,23 +108,28 @@ class Watch:
         self._objection = self._first_objection(named) or self._bind(named)
 
     def _bind(self, named: dict[str, Module]) -> Reason | None:
+        rules = self._rules
         try:
-            live = recognise_module(self._unet, self._rules.trims_after_conv, self._rules.aside)
+            design, names = (
+                rules.recognise(self._unet)
+                if rules.recognise
+                else recognise_module(self._unet, rules.trims_after_conv, rules.aside)
+            )
         except ModelError as error:
             return Reason(Why.MODIFIED, str(error))
-        places = [name.rpartition(".") for name in live.names.values()]
+        places = [name.rpartition(".") for name in names.values()]
         paddings = {str(layer.padding_mode) for owner, _, _ in places if _pads(layer := named[owner])}
         if paddings not in ({"zeros"}, {"circular"}):
             return Reason(Why.MODIFIED, f"Its convolutions pad with {' and '.join(sorted(paddings))}.")
-        self._architecture = with_features(live.architecture, Features(circular="circular" in paddings))
-        self._keys = list(live.names)
+        self._architecture = with_features(design, Features(circular="circular" in paddings))
+        self._keys = list(names)
         derivations = (
             self._rules.derivation(named[owner.removesuffix(".base_layer")], leaf) for owner, _, leaf in places
         )
         self._derivations = {key: derive for key, derive in zip(self._keys, derivations, strict=True) if derive}
         blocks = {
-            key: named[live.names[f"{key}.norm1.weight"].rpartition(".norm1.")[0]]
-            for key in live.architecture.transformer_blocks
+            key: named[names[f"{key}.norm1.weight"].rpartition(".norm1.")[0]]
+            for key in (design.transformer_blocks if isinstance(design, Architecture) else ())
         }
         self._attentions = {key: (block.attn1, block.attn2) for key, block in blocks.items()}
         self._holders = [named[owner]._parameters for owner, _, _ in places]
@@ -135,7 +143,8 @@ class Watch:
         if any(_GLOBAL_HOOKS):
             return Reason(Why.MODIFIED, "There is a hook on every module.")
         for name, module in named.items():
-            what = None if self._rules.aside(name) else self._rules.objection(module) or _odd_arithmetic(name, module)
+            rules = self._rules
+            what = None if rules.aside(name) else rules.objection(module) or _odd_arithmetic(name, module, rules)
             if what := what or self._patch_on(module):
                 return Reason(Why.MODIFIED, f"{name or 'The network'} has {what}.")
         for kind, name in self._methods:
@@ -160,11 +169,12 @@ def _pads(layer: Module) -> bool:
     return isinstance(layer, nn.Conv2d) and layer.kernel_size[0] > 1
 
 
-def _odd_arithmetic(name: str, module: Module) -> str | None:
+def _odd_arithmetic(name: str, module: Module, rules: Rules) -> str | None:
     """Settings that leave no trace in the weights."""
     if isinstance(module, nn.Conv2d):
-        name = name.removesuffix(".base_layer")
-        usual = {"padding": module.kernel_size[0] // 2, "dilation": 1, "stride": 1 + name.endswith(_DOWNSAMPLERS)}
+        halves = name.removesuffix(".base_layer").endswith(_DOWNSAMPLERS)
+        padding = module.kernel_size[0] // 2 if rules.pads_downsampling or not halves else 0
+        usual = {"padding": padding, "dilation": 1, "stride": 1 + halves}
         for setting, size in usual.items():
             if (actual := getattr(module, setting)) not in (size, (size, size)):
                 return f"{setting} {actual}"

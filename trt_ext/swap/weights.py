@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Generic
 
 import torch
 from torch import Tensor
@@ -12,8 +12,9 @@ from torch import Tensor
 from ..engines import memory
 from ..engines.binding import Binding, is_plain
 from ..engines.fingerprint import fingerprint
-from ..networks.architecture import Architecture
+from ..networks.architecture import AnyDesign
 from .call import Call
+from .check import AnyCall
 from .reasons import Reason, Why
 
 _PAUSE_SECONDS = 1.0
@@ -22,12 +23,12 @@ _SPARE_BYTES = 2 * 2**30  # for the picture itself: on Windows a full card crawl
 Derivation = Callable[[], Tensor]
 
 
-class Network(Binding):
+class Network(Binding, Generic[AnyDesign]):
     """A host's network for the length of one call: its stored weights, by LDM key."""
 
     def __init__(
         self,
-        architecture: Architecture,
+        architecture: AnyDesign,
         stored: Mapping[str, Tensor],
         derivations: Mapping[str, Derivation],
         attentions: Mapping[str, tuple[Any, Any]],
@@ -85,12 +86,12 @@ class HostWeights:
                 ]
         return self._problem
 
-    def fingerprint(self, host: Network, call: Call) -> str:
+    def fingerprint(self, host: Network, call: AnyCall) -> str:
         self._follow_passes(call)
         self._fingerprint = self._fingerprint or fingerprint(host, host.value, self._dtype)
         return self._fingerprint
 
-    def for_shared_engine(self, host: Network, call: Call) -> Binding | Reason:
+    def for_shared_engine(self, host: Network, call: AnyCall) -> Binding | Reason:
         if not self._awkward:
             return host
         self._follow_passes(call)
@@ -117,9 +118,9 @@ class HostWeights:
         """The values may have changed."""
         self._copies_current, self._fingerprint = False, None
 
-    def _follow_passes(self, call: Call) -> None:
+    def _follow_passes(self, call: AnyCall) -> None:
         """Timesteps fall within a pass. Reading one waits for the GPU, so it is done only where values matter."""
-        if self._followed:
+        if self._followed or not isinstance(call, Call):
             return
         timestep, now = float(call.timesteps[0]), time.monotonic()
         if timestep >= self._timestep or now - self._last_call > _PAUSE_SECONDS:

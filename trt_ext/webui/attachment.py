@@ -11,6 +11,7 @@ from torch.nn import Module
 from ..hosts.ldm import Adapter, Forward, Run, controlnet_arguments, extras_of, unet_arguments
 from ..networks.architecture import Architecture
 from ..swap.call import Call, Result
+from ..swap.check import AnyCall
 from ..swap.hook import Hook
 from ..swap.reasons import Reason, Refused, Why
 from ..swap.swap import Swap
@@ -77,7 +78,7 @@ class Attachment:
     def _runner(self, module: Module, network: Network) -> Run:
         swap = self._swaps[module]
 
-        def need(call: Call) -> Need:
+        def need(call: AnyCall) -> Need:
             return Need(swap.architecture, swap.toolchain, call.shape)
 
         def run(call: Call, architecture: Architecture) -> Result:

@@ -7,10 +7,11 @@ import logging
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import gradio as gr
-from modules import localization, script_callbacks, scripts, sd_samplers_common, shared
+from modules import localization, processing, script_callbacks, scripts, sd_samplers_common, shared
 
 from ..runtime.overrides import apply_settings
 from . import languages, routes, settings, tab
@@ -48,29 +49,47 @@ def register() -> None:
     script_callbacks.on_ui_tabs(tab.tabs)
     script_callbacks.on_app_started(lambda blocks, app: routes.mount(app, service()))
     script_callbacks.on_cfg_denoiser(lambda parameters: instance.step())
-    script_callbacks.on_script_unloaded(_wrap_sampling(instance))
+    wrappers = ExitStack()
+    # Every pass of every job goes through here, also those for which no Script is called.
+    _wrap(
+        wrappers, sd_samplers_common.Sampler, "launch_sampling", lambda sampler, *_, **__: instance.sampling(sampler.p)
+    )
+    script_callbacks.on_before_ui(lambda: _wrap_pictures(wrappers, instance))  # the upscalers are imported by then
+    script_callbacks.on_script_unloaded(wrappers.close)
 
 
-def _wrap_sampling(instance: Extension) -> Callable[[], None]:
-    """Every pass of every job goes through here, also those for which no Script is called. Returns the undo."""
-    sampler = sd_samplers_common.Sampler
-    original, active = sampler.launch_sampling, True
+def _wrap_pictures(wrappers: ExitStack, instance: Extension) -> None:
+    def upscaling(model: Any, *_: Any, **__: Any) -> AbstractContextManager[None]:
+        return instance.picturing("upscaler", getattr(model, "model", model))  # spandrel wraps the module
+
+    _wrap(wrappers, processing, "process_images_inner", lambda p, *_, **__: instance.processing(p))
+    _wrap(wrappers, processing, "decode_latent_batch", lambda *_, **__: instance.picturing("vae-decoder"))
+    _wrap(wrappers, processing, "images_tensor_to_samples", lambda *_, **__: instance.picturing("vae-encoder"))
+    for name in ("modules.esrgan_model", "modules.realesrgan_model"):
+        _wrap(wrappers, sys.modules.get(name), "upscale_with_model", upscaling)
+
+
+def _wrap(wrappers: ExitStack, owner: Any, name: str, around: Callable[..., AbstractContextManager[None]]) -> None:
+    """Runs the host's function, if it has one, within `around`, until `wrappers` is closed."""
+    original, active = getattr(owner, name, None), True
+    if original is None:
+        return
 
     @functools.wraps(original)
-    def launch_sampling(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
         if not active:
-            return original(self, *args, **kwargs)
-        with instance.sampling(self.p):
-            return original(self, *args, **kwargs)
+            return original(*args, **kwargs)
+        with around(*args, **kwargs):
+            return original(*args, **kwargs)
 
+    @wrappers.callback
     def undo() -> None:
         nonlocal active
         active = False  # where someone has wrapped us since, we stay in their chain and pass calls on
-        if sampler.launch_sampling is launch_sampling:
-            sampler.launch_sampling = original
+        if getattr(owner, name) is wrapper:
+            setattr(owner, name, original)
 
-    sampler.launch_sampling = launch_sampling
-    return undo
+    setattr(owner, name, wrapper)
 
 
 def _add_settings() -> None:

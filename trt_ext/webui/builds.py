@@ -16,7 +16,7 @@ from ..engines.jobs import Control
 from ..engines.profile import Profile
 from ..engines.toolchain import Toolchain
 from ..errors import BuildCancelled, TrtExtError
-from ..networks.architecture import Architecture
+from ..networks.architecture import Design
 
 _POLL_SECONDS = 1.0
 _KEPT = 20  # finished builds, for the tab to show
@@ -34,7 +34,7 @@ class Urgency(IntEnum):
 
 @dataclass(eq=False)
 class Build(Control):
-    architecture: Architecture
+    architecture: Design
     profile: Profile
     toolchain: Toolchain
     urgency: Urgency

@@ -20,6 +20,7 @@ from .attachment import Attachment, unwatch
 from .host import Host
 from .janitor import Janitor
 from .passes import Pass
+from .picture_passes import PicturePasses
 from .preparer import Need, Preparer
 
 
@@ -30,6 +31,10 @@ class Controller:
         self.adapter, self.cache = host.adapter(), EngineCache(host.cache_folder())
         self.preparer = Preparer(host, self.cache)
         self.swap = Swap(self.cache, chosen_runner(), self.adapter.attention, guess_passes=False)
+        self.pictures = {
+            network: PicturePasses(network, host, self.adapter, self.cache, self.preparer, self.swap.runner)
+            for network in ("vae-decoder", "vae-encoder", "upscaler")
+        }
         self.passes: list[Pass] = []  # of the latest job, the running one included
         self._host = host
         self._lock = threading.RLock()  # held throughout a pass
@@ -65,9 +70,7 @@ class Controller:
                 for swap in self._swaps:
                     swap.release_memory()
                 self.janitor.start()
-            if preparation == settings.BACKGROUND:
-                share = (time.perf_counter() - started) / max(current.needs.total(), 1)
-                self.preparer.record({need: calls * share for need, calls in current.needs.items()})
+            self.preparer.record_pass(current, time.perf_counter() - started)
 
     def step(self) -> None:
         """Before each sampler step: a refiner may have brought another UNet."""
@@ -80,6 +83,8 @@ class Controller:
             try:
                 for swap in self._swaps:
                     swap.close()
+                for passes in self.pictures.values():
+                    passes.switch_off()
                 self.passes = []
                 self._watch_only(())
             finally:
@@ -104,7 +109,7 @@ class Controller:
         networks = dict.fromkeys([unet, *self.adapter.controlnets(unet.forward)])
         self._watch_only(networks)
         while len(self._swaps) < len(networks):
-            self._swaps.append(Swap(self.cache, self.swap.runner, self.adapter.attention, False, controlnet=True))
+            self._swaps.append(Swap(self.cache, self.swap.runner, self.adapter.attention, False, "controlnet"))
         for swap in self._swaps:
             swap.insist(self._pass.preparation == settings.WAIT)
         swaps = dict(zip(networks, self._swaps, strict=False))

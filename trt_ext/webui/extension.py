@@ -25,6 +25,12 @@ if TYPE_CHECKING:
 JOB_ENABLED, JOB_PREPARATION = settings.ENABLED, settings.PREPARATION
 INFOTEXT_KEY = "UNet runner"
 _CONTROL_KEY = "Control runner"  # the ControlNet extensions take a key that starts with their name for a unit
+# The setting and the infotext's key for each network that is no UNet.
+_PICTURE_NETWORKS = {
+    "vae-decoder": (settings.VAE, "VAE decoder runner"),
+    "vae-encoder": (settings.VAE, "VAE encoder runner"),
+    "upscaler": (settings.UPSCALERS, "Upscaler runner"),
+}
 _log = logging.getLogger("trt_ext")
 
 
@@ -37,6 +43,8 @@ class Extension:
         self._told: Reason | None = None
         self._parameters: dict[str, Any] = {}  # the infotext of the latest job that was not ADetailer's
         self._detailed: Outcomes = Counter()  # what ADetailer has run for it
+        self._job: Any = None  # the running one; the Extras tab has none
+        self._pictured: dict[str, Outcomes] = {}  # what has run for it, by network
 
     def diagnosis(self, again: bool = False) -> Diagnosis:
         """The first takes about a second."""
@@ -97,6 +105,40 @@ class Extension:
         finally:
             self.apply_switch(keep_builds=hasattr(job, JOB_ENABLED))  # it may have been turned off meanwhile
         self._report(job, ran)
+
+    @contextmanager
+    def processing(self, job: Any) -> Iterator[None]:
+        """Around the whole of `job`. ADetailer's lie within another."""
+        outer = self._job, self._pictured
+        self._job, self._pictured = job, {}
+        for _, key in _PICTURE_NETWORKS.values():  # the jobs of a grid share their dictionary
+            getattr(job, "extra_generation_params", {}).pop(key, None)
+        try:
+            yield
+        finally:
+            self._job, self._pictured = outer
+
+    @contextmanager
+    def picturing(self, network: str, upscaler: Any = None) -> Iterator[None]:
+        """Around the host's decoding, encoding or upscaling of one picture or batch."""
+        job, (setting, key) = self._job, _PICTURE_NETWORKS[network]
+        enabled = getattr(job, JOB_ENABLED, self.host.option(settings.ENABLED)) and self.host.option(setting)
+        controller = self._usable_controller() if enabled else None
+        module: Any = controller and (upscaler if network == "upscaler" else controller.adapter.vae_half(network))
+        if controller is None or not hasattr(module, "named_modules"):
+            yield
+            return
+        from .passes import Pass, summary  # imports onnx
+
+        ran = Pass(getattr(job, JOB_PREPARATION, self.host.option(settings.PREPARATION)))
+        try:
+            with controller.pictures[network].running(module, ran):
+                yield
+        finally:
+            self.apply_switch(keep_builds=hasattr(job, JOB_ENABLED))
+        if job is not None and ran.outcomes:
+            self._pictured[network] = self._pictured.get(network, Counter()) + ran.outcomes
+            job.extra_generation_params[key] = summary(self._pictured[network])
 
     def step(self) -> None:
         if self._controller:

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
 from ..engines.cache import EngineCache, Entry
 from ..engines.profile import LIMITS, Profile, Shape
 from ..engines.toolchain import REFERENCE, Toolchain, chosen_runner
-from ..networks.architecture import Architecture
+from ..networks.architecture import Design
 from ..networks.recognise import family
 from ..swap.reasons import Reason, Why
 from . import settings
 from .builds import Build, BuildQueue, Urgency
 from .host import Host
+
+if TYPE_CHECKING:
+    from .passes import Pass
 
 _GIB = 2**30
 _RAM_NEEDED = 2 * _GIB
@@ -25,7 +28,7 @@ _VRAM_NEEDED_BESIDE_A_JOB = 4 * _GIB  # the job has yet to decode its picture
 
 
 class Need(NamedTuple):
-    architecture: Architecture
+    architecture: Design
     toolchain: Toolchain
     shape: Shape
 
@@ -40,6 +43,10 @@ class Preparer:
     def cover(self, need: Need) -> None:
         """Sees to it that the model gets an engine with the default ranges."""
         self._add(need, Profile.default(family(need.architecture)), Urgency.COVERAGE)
+
+    def record_pass(self, ran: Pass, seconds: float) -> None:
+        if ran.preparation == settings.BACKGROUND:
+            self.record({need: calls * seconds / ran.needs.total() for need, calls in ran.needs.items()})
 
     def record(self, seconds: Mapping[Need, float]) -> None:
         """Takes one pass's time by shape. A shape seen in a second pass gets an engine of its own."""

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from ..runtime.overrides import FOLDER_SETTING, PRODUCT_CHOICES, PRODUCT_SETTING
 
 ENABLED = "trt_ext_enabled"
+VAE = "trt_ext_vae"
+UPSCALERS = "trt_ext_upscalers"
 PREPARATION = "trt_ext_preparation"
 BUDGET = "trt_ext_disk_budget"
 CACHE = "trt_ext_cache"
@@ -24,6 +26,8 @@ class Setting(NamedTuple):
 
 SETTINGS = (
     Setting(ENABLED, True, "Use TensorRT"),
+    Setting(VAE, True, "Use it for the VAE too"),
+    Setting(UPSCALERS, True, "Use it for ESRGAN upscalers too"),
     Setting(
         PREPARATION,
         BACKGROUND,

@@ -1,0 +1,173 @@
+"""The VAE's decoder and encoder against diffusers."""
+
+import copy
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from onnx import numpy_helper
+from onnx.reference import ReferenceEvaluator
+from test_recognise import listing, needs_layouts
+
+from trt_ext.cli.pytorch import placement
+from trt_ext.engines.cache import EngineCache
+from trt_ext.engines.profile import Profile, Shape
+from trt_ext.engines.toolchain import Toolchain
+from trt_ext.hosts import pictures
+from trt_ext.networks.graphs import graph_of, interface_of
+from trt_ext.networks.live_pictures import recognise_vae
+from trt_ext.networks.onnx_file import to_model
+from trt_ext.networks.vae import ASIDE
+from trt_ext.swap.call import relative_error
+
+REAL = {"widths": (128, 256, 512, 512), "layers_per_block": 2}
+
+
+def small(seed=0):
+    return tiny.vae((16, 32, 48, 48), seed, norm_num_groups=4).requires_grad_(False)
+
+
+def noise(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(1))
+
+
+INPUTS = {"decoder": noise(2, 4, 5, 3), "encoder": noise(2, 3, 40, 24)}
+
+
+@pytest.fixture
+def vae(runner):
+    return small().to(*placement(runner, "This test"))
+
+
+@pytest.fixture
+def swap(vae, runner, common_cache):
+    pipe = SimpleNamespace(unet=tiny.unet(runner=runner), vae=vae)
+    with tiny.swapped(pipe, common_cache, runner, build=True, vae=True) as acceleration:
+        yield acceleration
+
+
+def assert_on_engine(swap, vae, half, runner, inputs=None):
+    module, swapped = getattr(vae, half), getattr(swap, f"vae_{half}")
+    inputs = INPUTS[half] if inputs is None else inputs
+    result = module(inputs.to(vae.device, vae.dtype))
+    assert (swapped.runner, swapped.reason, result.dtype) == (runner, None, vae.dtype)
+    tolerance = 0.03 if vae.dtype == torch.bfloat16 else tiny.TOLERANCE[runner]  # the middle is then in bf16
+    assert relative_error(result, copy.deepcopy(module).float()(inputs.to(vae.device))) < tolerance
+    return result
+
+
+def overflow(vae):
+    """As in SDXL's VAE, the maps between the norms pass 65504."""
+    for layer in (vae.decoder.up_blocks[1].upsamplers[0].conv, vae.encoder.down_blocks[0].resnets[0].conv1):
+        layer.weight.mul_(3e5)
+    return vae
+
+
+@pytest.mark.parametrize("half", INPUTS)
+def test_one_engine_serves_any_batch_and_any_vae_file(swap, vae, half, runner):
+    first = assert_on_engine(swap, vae, half, runner)
+    engine = getattr(swap, f"vae_{half}").engine
+    assert torch.equal(assert_on_engine(swap, vae, half, runner, INPUTS[half][1:]), first[1:])
+    vae.load_state_dict(small(seed=1).state_dict())
+    assert relative_error(assert_on_engine(swap, vae, half, runner), first) > 0.1
+    vae.float()  # as SDXL's pipelines do before they decode
+    assert_on_engine(swap, vae, half, runner)
+    assert getattr(swap, f"vae_{half}").engine == engine
+
+
+@pytest.mark.parametrize("half", INPUTS)
+def test_seamless_tiling(swap, vae, half, runner):
+    plain = assert_on_engine(swap, vae, half, runner)
+    for layer in vae.modules():
+        if isinstance(layer, torch.nn.Conv2d):
+            layer.padding_mode = "circular"
+    assert relative_error(assert_on_engine(swap, vae, half, runner), plain) > 0.05
+
+
+def test_the_hosts_own_tiles(swap, vae, runner):
+    vae.enable_tiling()
+    vae.tile_latent_min_size, vae.tile_sample_min_size = 4, 32
+    latent = noise(1, 4, 5, 3).to(vae.device, vae.dtype)
+    result, expected = vae.decode(latent).sample, copy.deepcopy(vae).decode(latent).sample
+    assert (swap.vae_decoder.engine_calls, swap.vae_decoder.pytorch_calls) == (2, 0)
+    assert relative_error(result, expected) < tiny.TOLERANCE[runner]
+
+
+@pytest.mark.parametrize("half", INPUTS)
+def test_the_fp16_graph_holds_where_pytorch_overflows(half):
+    """ONNX's own evaluator, which rounds every result to fp16. ONNX Runtime would compute in fp32 on a CPU."""
+    module, inputs = getattr(overflow(small()), half), INPUTS[half][:1, :, :16, :8]
+    assert not copy.deepcopy(module).half()(inputs.half()).isfinite().all()
+    design, names = recognise_vae(f"vae-{half}", module)
+    weights = [numpy_helper.from_array(module.get_parameter(names[key]).half().numpy(), key) for key in names]
+    (call,) = pictures.calls_of(module, design, module.forward, [inputs], {})
+    model = ReferenceEvaluator(to_model(graph_of(design, "float16"), weights))
+    (result,) = model.run(None, {"sample": call.inputs["sample"].half().numpy()})
+    assert result.dtype == np.float16
+    assert relative_error(call.answer([torch.tensor(result).float()]), module(inputs)) < 0.01
+
+
+@pytest.mark.parametrize("half", INPUTS)
+def test_weights_that_overflow_fp16(swap, vae, half, runner):
+    assert_on_engine(swap, overflow(vae.float()), half, runner)
+
+
+@pytest.mark.parametrize(
+    ("change", "inputs", "reason"),
+    [
+        (lambda half: None, noise(1, 3, 20, 16), "no multiple of 8 pixels"),
+        (lambda half: half.down_blocks[1].register_forward_hook(lambda _, __, out: 2 * out), None, "a hook from"),
+        (lambda half: setattr(half.down_blocks[0].resnets[0].norm1, "eps", 0.5), None, "its norms"),
+        (lambda half: setattr(half.down_blocks[0].downsamplers[0].conv, "padding", (1, 1)), None, "padding (1, 1)"),
+    ],
+)
+def test_what_the_engine_would_ignore_runs_on_pytorch(swap, vae, runner, change, inputs, reason):
+    assert_on_engine(swap, vae, "encoder", runner)
+    change(vae.encoder)
+    inputs = (INPUTS["encoder"] if inputs is None else inputs)[:1].to(vae.device, vae.dtype)
+    assert torch.equal(vae.encoder(inputs), type(vae.encoder).forward(vae.encoder, inputs))
+    assert (swap.vae_encoder.runner, reason in swap.vae_encoder.reason) == ("pytorch", True)
+
+
+def test_taesd_stays_on_pytorch(reference, tmp_path):
+    from diffusers import AutoencoderTiny
+
+    pipe = SimpleNamespace(unet=tiny.unet(), vae=AutoencoderTiny().eval())
+    with tiny.swapped(pipe, tmp_path, "onnxruntime", build=True, vae=True) as swap, torch.no_grad():
+        assert pipe.vae.decode(noise(1, 4, 2, 2)).sample.shape == (1, 3, 16, 16)
+        assert swap.vae_decoder.reason.startswith("The VAE is not one that")
+
+
+def real(half):
+    with torch.device("meta"):
+        return recognise_vae(f"vae-{half}", getattr(tiny.vae(**REAL), half))[0]
+
+
+@needs_layouts
+@pytest.mark.parametrize("half", INPUTS)
+def test_the_graphs_use_the_keys_of_a_real_vae(half):
+    listed = {
+        key.partition(f"{half}.")[2]: tuple(shape) for key, shape in listing("sd_vae").items() if f"{half}." in key
+    }
+    aside = ASIDE[f"vae-{half}"].match
+    used = {key: shape for key, (_, shape) in interface_of(real(half)).weights.items()}
+    assert used == {key: shape for key, shape in listed.items() if not aside(key)}
+
+
+@pytest.mark.parametrize("half", INPUTS)
+def test_tensorrt_builds_them_at_real_size(half, tmp_path):
+    entry = EngineCache(tmp_path).build(real(half), Profile.fixed(Shape(1, 152, 104, 1)), Toolchain.current())
+    assert (entry.family, entry.purpose, str(entry.profile)) == ("vae", [f"VAE {half}"], "832 x 1216")
+    assert entry.bytes < 50e6
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_at_real_size(dtype, common_cache):
+    vae = tiny.vae(**REAL).requires_grad_(False).to("cuda", dtype)
+    pipe = SimpleNamespace(unet=tiny.unet(runner="tensorrt"), vae=vae)
+    with tiny.swapped(pipe, common_cache, "tensorrt", build=True, vae=True) as swap:
+        assert_on_engine(swap, vae, "decoder", "tensorrt", noise(1, 4, 128, 128))
+        assert_on_engine(swap, vae, "encoder", "tensorrt", noise(1, 3, 1024, 1024))
