@@ -62,6 +62,7 @@ def started(tmp_path_factory):
 @pytest.fixture(scope="session")
 def webui(started):
     """With the default engine in place, and no builds after it."""
+    started.set(**{settings.VAE: False, settings.UPSCALERS: False})
     _, text = started.pictures()[0]
     assert "UNet runner: PyTorch (no engine)" in text
     started.await_engines(1)

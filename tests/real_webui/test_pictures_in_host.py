@@ -1,4 +1,7 @@
-"""The VAE and the upscalers in a real WebUI. The other tests run with both switched off."""
+"""The VAE and the upscalers in a real WebUI. The other tests run with both switched off.
+
+The upscalers are 4x_rrdb.pth and 4x_compact.pth, in models/ESRGAN of TRT_EXT_WEBUI_DATA.
+"""
 
 import base64
 import io
