@@ -4,17 +4,18 @@
     const {api, bar, button, el, field, isRunning, mayBuild, state, t, task, taskProgress, views} = trtExt;
     const typed = {};
 
-    function result({pytorch, engine, speedup, reason, detail, difference, checkpoint, request}) {
+    function result({pytorch, engine, speedup, reason, detail, difference, psnr, checkpoint, request}) {
         const longest = Math.max(pytorch.seconds, engine.seconds);
         const side = run => el("figure", {},
-            el("figcaption", {}, el("strong", {}, `${run.seconds.toFixed(2)} s`), " ", run.runner),
+            el("figcaption", {}, el("strong", {}, `${run.seconds.toFixed(2)} s`), " ", run.runner,
+                run.cached_calls > 0 && ` · ${t("Cached calls")} ${run.cached_calls}`),
             bar(run.seconds / longest),
             el("img", {src: run.picture, alt: run.runner}));
         const verdict = speedup ? `${t("Speed-up")}: ${speedup.toFixed(2)}×` : `${t("The second picture did not run wholly on an engine.")} ${t(reason)} ${detail}`;
         return el("div", {id: "trt_ext_measurement"},
             el("p", {}, el("strong", {}, verdict)),
             el("p.note", {}, `${checkpoint} · ${request.width} × ${request.height} · ${t("Steps")} ${request.steps} · `,
-                t("Mean difference of the pixels"), `: ${difference.toFixed(2)} / 255`),
+                t("Mean difference of the pixels"), `: ${difference.toFixed(2)} / 255 · PSNR ${psnr?.toFixed(1) ?? "∞"} dB`),
             el("div.pair", {}, side(pytorch), side(engine)));
     }
 

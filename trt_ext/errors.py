@@ -13,6 +13,10 @@ class ProfileError(TrtExtError):
     """A range of shapes is invalid, or a shape lies outside an engine's ranges."""
 
 
+class SettingError(TrtExtError):
+    """A setting or an option has a value that makes no sense."""
+
+
 class UnavailableError(TrtExtError):
     """TensorRT, a GPU or an optional package is missing."""
 

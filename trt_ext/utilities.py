@@ -51,7 +51,7 @@ class Engine:
         self._plugins = Path(plugins).absolute() if plugins else None
         self._built: Program | None = None  # a bare plan describes itself only on a GPU
         self._runner: TensorRtRunner | ReferenceRunner | None = None
-        self._sessions: dict[tuple[Sizes, ...], _Session] = {}
+        self._sessions: dict[object, _Session] = {}
         self._checked_layout: object = None
 
     @classmethod
@@ -154,7 +154,9 @@ class Engine:
         given = {name: tuple(getattr(value, "shape", value)) for name, value in (shape_dict or {}).items()}
         self._refuse_unknown(given)
         with _section("allocate_buffers"):
-            self._session({name: given.get(name, spec.opt) for name, spec in runner.program.inputs.items()})
+            self._session(
+                runner.program, {name: given.get(name, spec.opt) for name, spec in runner.program.inputs.items()}
+            )
 
     def infer(
         self,
@@ -178,10 +180,8 @@ class Engine:
         if weights is None:
             weights = {key: value for key, value in feed_dict.items() if key in program.weights}
         binding = weights if isinstance(weights, Binding) else Binding(weights)
-        self._check_weights(binding)
-        with _section("infer"), _ordered_with(stream, runner.device):
-            session = self._session({name: tuple(value.shape) for name, value in inputs.items()})
-            return session.run(inputs, binding, use_cuda_graph)
+        with _ordered_with(stream, runner.device):
+            return self._run(program, inputs, binding, use_cuda_graph)
 
     def __call__(self, feed_dict: Mapping[str, Tensor | np.ndarray]) -> dict[str, Any]:
         """`infer` for tensors or NumPy arrays. The outputs are arrays where no input is a tensor."""
@@ -258,14 +258,25 @@ class Engine:
         assert self._runner is not None
         return self._runner
 
-    def _session(self, shapes: Mapping[str, Sizes]) -> _Session:
-        key = tuple(shapes.values())
+    def _run(
+        self, program: Program, feed: Mapping[str, Tensor], weights: Binding, as_graph: bool = True
+    ) -> dict[str, Tensor]:
+        """`program` is the engine's own or, for the swap's step caching, a part of it."""
+        self._check_weights(weights)
+        inputs = {name: feed[name] for name in program.inputs}
+        with _section("infer"):
+            session = self._session(program, {name: tuple(value.shape) for name, value in inputs.items()})
+            return session.run(inputs, weights, as_graph)
+
+    def _session(self, program: Program, shapes: Mapping[str, Sizes]) -> _Session:
+        runner, key = self._loaded(), (*shapes.items(), *program.outputs)
         session = self._sessions.pop(key, None)
         if session is None:
-            self._loaded().program.check_shapes(shapes)
+            if program is runner.program:
+                program.check_shapes(shapes)
             if len(self._sessions) >= _KEPT_SHAPES:
                 self._sessions.pop(next(iter(self._sessions))).close()
-            session = self._loaded().session(shapes)
+            session = runner.session(program, shapes)
         self._sessions[key], self.tensors = session, session.tensors
         return session
 

@@ -49,6 +49,9 @@ class StandIn:
     def option(self, key):
         return self.options[key]
 
+    def store(self, options):
+        self.options.update(options)
+
     def adapter(self):
         from trt_ext.hosts.ldm import Adapter
         from trt_ext.swap.watch import Rules

@@ -1,6 +1,7 @@
 """The routes, over the real cache, queue and swap."""
 
 import json
+import math
 import os
 import shutil
 import time
@@ -200,6 +201,18 @@ def test_measure_waits_for_the_queue_can_be_cancelled_and_works_while_switched_o
     )
     assert result["speedup"] == result["pytorch"]["seconds"] / result["engine"]["seconds"]
     assert result["difference"] < 0.1
+
+
+def test_step_caching_is_stored_and_measured(site):
+    for wrong in ({"interval": 11}, {"interval": 2, "start": 0.9, "end": 0.1}):
+        assert site.post("step-caching", **wrong).status_code == 422
+    assert site.get("status")["step_caching"]["interval"] == 1
+    site.post("step-caching", interval=2).raise_for_status()
+    assert site.get("status")["step_caching"] == {"interval": 2, "start": 0, "end": 1}
+    assert site.ended(site.post("tasks/measure", **JOB | {"steps": 4}))["state"] == "done"
+    result = site.get("measurement")
+    assert (result["pytorch"]["cached_calls"], result["engine"]["cached_calls"]) == (0, 2)
+    assert 20 < result["psnr"] < 20 * math.log10(255 / result["difference"])
 
 
 def test_measure_claims_no_speed_up_where_pytorch_ran_twice(site):

@@ -98,3 +98,25 @@ def test_a_failing_pass_leaves_no_hook(host):
     with pytest.raises(ZeroDivisionError):
         infotext(host, lambda: 1 / 0)
     assert "forward" not in vars(host.unet)
+
+
+def test_step_caching_is_recorded_ends_with_its_pass_and_is_switched_off_by_a_plain_infotext(host, caplog):
+    host.options |= {settings.PREPARATION: settings.WAIT, settings.STEP_CACHING[0]: 3}
+    job = SimpleNamespace(extra_generation_params={}, is_hr_pass=False)
+
+    def sample(*timesteps):
+        with torch.no_grad(), host.extension.sampling(job):
+            for timestep in timesteps:
+                host.unet(INPUTS[0], timestep * INPUTS[1], INPUTS[2])
+        return {key: value for key, value in job.extra_generation_params.items() if "runner" not in key}
+
+    recorded = {"Step caching": 3, "Step caching from": 0, "Step caching to": 1, "Cached calls": 1}
+    assert sample(900, 800) == recorded
+    job.is_hr_pass = True
+    assert sample(700) == recorded | {"Hires Cached calls": 0}
+    pasted = {"Steps": "20"}
+    host.extension.complete_pasted(pasted)
+    assert pasted == {"Steps": "20", "Step caching": "1"}
+    host.options[settings.STEP_CACHING[0]], job.extra_generation_params = "often", {"Step caching": 3}
+    assert sample(900, 800) == {}
+    assert "Step caching is off. The interval of step caching is 'often'" in caplog.text

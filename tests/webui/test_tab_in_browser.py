@@ -270,3 +270,11 @@ def test_a_broken_install_in_chinese_behind_a_login(page, gradio, models, tmp_pa
         expect(page.locator("#trt_ext_repair")).to_have_count(0)
         job = {"width": 64, "height": 64, "steps": 1}
         assert order(page, address, job=job) == {"UNet runner": "PyTorch (unavailable)"}
+
+
+def test_step_caching_is_chosen_in_the_tab(tab):
+    section = tab.locator("#trt_ext_step_caching")
+    for interval, text in (("12", "Give a whole number from 1"), ("3", "Step caching is on"), ("1", "caching is off")):
+        tab.fill("#trt_ext_step_caching_interval", interval)
+        tab.click("#trt_ext_apply_step_caching")
+        expect(section).to_contain_text(text)

@@ -17,6 +17,7 @@ from ..hosts.diffusers import accelerate
 from ..networks.checkpoint import Checkpoint, open_checkpoint
 from ..networks.recognise import family
 from ..runtime.extras import require
+from ..swap.step_caching import StepCaching
 from . import options
 from .report import Report
 
@@ -33,10 +34,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--guidance", type=float, default=7.0)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--baked", action="store_true", help="use an engine with this model's weights in it")
+    parser.add_argument(
+        "--step-caching",
+        type=options.positive,
+        default=1,
+        metavar="N",
+        help="run one step in N whole; changes the picture",
+    )
+    parser.add_argument("--step-caching-range", type=float, nargs=2, default=(0, 1), metavar=("FROM", "TO"))
     parser.add_argument("--config", metavar="DIR", help="for a single file: its pipeline's configs and tokenizers")
 
 
 def run(args: argparse.Namespace) -> Report:
+    caching = StepCaching(args.step_caching, *args.step_caching_range)
     checkpoint = open_checkpoint(args.model)
     architecture = checkpoint.architecture
     if architecture.in_channels != architecture.out_channels or family(architecture) == "sdxl-refiner":
@@ -52,7 +62,13 @@ def run(args: argparse.Namespace) -> Report:
     if not size and not pipe.unet.config.sample_size:
         size = dict.fromkeys(("height", "width"), shape.height * PIXELS_PER_LATENT)
     started = time.perf_counter()
-    with accelerate(pipe, cache=args.cache, baked=args.baked) as acceleration:
+    with accelerate(
+        pipe,
+        cache=args.cache,
+        baked=args.baked,
+        step_caching=caching.interval,
+        step_caching_range=(caching.start, caching.end),
+    ) as acceleration:
         try:
             pixels = pipe(
                 args.prompt,
@@ -77,7 +93,7 @@ def run(args: argparse.Namespace) -> Report:
         "seconds": time.perf_counter() - started,
         **{
             name: getattr(acceleration, name)
-            for name in ("runner", "engine", "reason", "engine_calls", "pytorch_calls")
+            for name in ("runner", "engine", "reason", "engine_calls", "pytorch_calls", "cached_calls")
         },
     }
     return Report(data, f"Wrote {output}. The UNet ran on {_LABELS[data['runner']]}. {data['reason'] or ''}".strip())

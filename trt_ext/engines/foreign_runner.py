@@ -13,12 +13,14 @@ from ..errors import BindError, LoadError, RunError
 from ..runtime.flavours import flavour
 from .binding import Binding
 from .foreign_plans import UNCAPTURABLE
-from .program import Sizes
+from .program import Program, Sizes
 from .tensorrt_runner import TensorRtRunner, TensorRtSession
 
 
 class ForeignRunner(TensorRtRunner):
-    def session(self, shapes: Mapping[str, Sizes]) -> TensorRtSession | WaitingSession:  # type: ignore[override]
+    def session(  # type: ignore[override]
+        self, program: Program, shapes: Mapping[str, Sizes]
+    ) -> TensorRtSession | WaitingSession:
         self.activate()
         contexts, self.contexts = self.contexts, []
         plan, context, logger = self.plans[0], contexts[0][0], flavour().logger
@@ -36,7 +38,7 @@ class ForeignRunner(TensorRtRunner):
                 or any(-1 in tuple(context.get_tensor_shape(name)) for name in self.program.outputs)
             ):
                 return WaitingSession(self, contexts, shapes)
-            return TensorRtSession(self, contexts, shapes)
+            return TensorRtSession(self, program, contexts, shapes)
 
 
 class WaitingSession:

@@ -36,21 +36,20 @@ class ReferenceRunner:
     def activate(self) -> None:
         """Nothing is compiled."""
 
-    def session(self, shapes: Mapping[str, Sizes]) -> ReferenceSession:
-        return ReferenceSession(self, shapes)
+    def session(self, program: Program, shapes: Mapping[str, Sizes]) -> ReferenceSession:
+        return ReferenceSession(self, program, shapes)
 
     def release(self) -> None:
         """Nothing is kept between calls."""
 
 
 class ReferenceSession:
-    def __init__(self, runner: ReferenceRunner, shapes: Mapping[str, Sizes]) -> None:
-        self._runner = runner
-        inputs = runner.program.inputs
+    def __init__(self, runner: ReferenceRunner, program: Program, shapes: Mapping[str, Sizes]) -> None:
+        self._runner, self._program, inputs = runner, program, program.inputs
         self.tensors = {name: torch.empty(shapes[name], dtype=getattr(torch, inputs[name].dtype)) for name in inputs}
 
     def run(self, inputs: Mapping[str, Tensor], weights: Binding, as_graph: bool) -> dict[str, Tensor]:
-        runner, program = self._runner, self._runner.program
+        runner, program = self._runner, self._program
         values = {name: self.tensors[name].copy_(value).numpy() for name, value in inputs.items()}
         values |= {key: value.numpy() for key, value in runner.held.items()}
 

@@ -17,7 +17,7 @@ from .archive import EngineFile
 from .binding import Binding, is_plain
 from .foreign_plans import describe
 from .plans import Loader
-from .program import Sizes, Step
+from .program import Program, Sizes, Step
 
 _SCRATCH = ""  # the memory that TensorRT uses within a piece; no tensor has this name
 
@@ -44,11 +44,11 @@ class TensorRtRunner:
             with torch.cuda.device(self.device):
                 self.contexts = [self.loader.create_context(plan) for plan in self.plans]
 
-    def session(self, shapes: Mapping[str, Sizes]) -> TensorRtSession:
+    def session(self, program: Program, shapes: Mapping[str, Sizes]) -> TensorRtSession:
         self.activate()
         contexts, self.contexts = self.contexts, []
         with torch.cuda.device(self.device):
-            return TensorRtSession(self, contexts, shapes)
+            return TensorRtSession(self, program, contexts, shapes)
 
     def release(self) -> None:
         self.workspace.release()
@@ -59,14 +59,15 @@ class TensorRtRunner:
 
 
 class TensorRtSession:
-    """The contexts, buffers and CUDA graph for one set of input shapes."""
+    """The contexts, buffers and CUDA graph for one set of input shapes. `program` is the runner's, or a part of it."""
 
-    def __init__(self, runner: TensorRtRunner, contexts: list[tuple[Any, Any]], shapes: Mapping[str, Sizes]) -> None:
-        self._runner, self._contexts = runner, contexts
+    def __init__(
+        self, runner: TensorRtRunner, program: Program, contexts: list[tuple[Any, Any]], shapes: Mapping[str, Sizes]
+    ) -> None:
+        self._runner, self._program, self._contexts = runner, program, contexts
         self._graph: torch.cuda.CUDAGraph | None = None
         self._captured: tuple[int, object] | None = None
         self._has_run = False
-        program = runner.program
         shapes, sizes, lifetimes = dict(shapes), {}, {}
         scratch: dict[int, int] = {}
         for index, step in enumerate(program.steps):
@@ -93,7 +94,7 @@ class TensorRtSession:
         with workspace.lock, torch.cuda.device(runner.device):
             caller = torch.cuda.current_stream()
             base = workspace.address(self._size)
-            outputs = {name: torch.empty_like(self.tensors[name]) for name in runner.program.outputs}
+            outputs = {name: torch.empty_like(self.tensors[name]) for name in self._program.outputs}
             workspace.stream.wait_stream(caller)
             try:
                 with torch.cuda.stream(workspace.stream):
@@ -143,7 +144,7 @@ class TensorRtSession:
         logger, stream = flavour().logger, self._runner.workspace.stream.cuda_stream
         for context, _ in self._contexts:
             context.set_device_memory(addresses[_SCRATCH], self._scratch_size)
-        for index, step in enumerate(self._runner.program.steps):
+        for index, step in enumerate(self._program.steps):
             context = self._contexts[step.piece][0]
             for local, name in step.names.items():
                 if not context.set_tensor_address(local, addresses[name]):

@@ -13,15 +13,16 @@ from torch import Tensor
 from ..engines.binding import Binding
 from ..engines.cache import EngineCache, Entry
 from ..engines.profile import Shape
+from ..engines.program import Program
 from ..engines.toolchain import REFERENCE, Toolchain
 from ..errors import TrtExtError
 from ..networks.architecture import Design
 from ..networks.features import purpose
-from ..networks.graphs import interface_of
 from ..runtime.gpu import gpu
-from ..utilities import Engine
 from .call import Call, Result
 from .check import AnyCall, is_finite
+from .deep_features import DeepFeatures
+from .engine import SwapEngine
 from .reasons import Reason, Refused, Why
 from .router import Route, choose, misses
 from .watch import Watch
@@ -56,13 +57,14 @@ class Swap:
         self.cache, self.runner = cache, runner
         self._name, self._unknown = _OTHERS.get(network, ("", Why.MODIFIED))
         self.calls: Counter[str] = Counter()  # by what ran: an engine's id, or "pytorch"
+        self.deep = DeepFeatures()
         self.last: Entry | Reason | None = None
         self._attention, self._insist = attention, runner == REFERENCE
         self._weights = HostWeights("float32" if runner == REFERENCE else "float16", runner != REFERENCE, guess_passes)
         self._entries: list[Entry] | None = None
         self._routed_over: object = None
         self._routes: dict[_Key, Route] = {}
-        self._engines: dict[Entry, Engine] = {}
+        self._engines: dict[Entry, SwapEngine] = {}
         self._used: set[Entry] = set()
         self._told: set[Reason] = set()
         self.device: torch.device | None = None
@@ -90,6 +92,7 @@ class Swap:
         `prepare` sees each call that an engine could take, and may build one, or give a reason for PyTorch.
         """
         self.architecture = architecture
+        self.deep.begin(call)
         try:
             call = call.fitted(architecture)
         except Refused as refusal:
@@ -99,11 +102,15 @@ class Swap:
         route = Route(obstacle) if obstacle else self.route(call, host)
         if isinstance(outcome := route.target, Entry):
             try:
-                with route.timing(call.sample.device):
-                    result = self._infer(host, outcome, call)
+                if self.deep.is_on:  # not timed: the verdict is for whole steps
+                    result = self._infer_with_cache(host, outcome, call)
+                else:
+                    with route.timing(call.sample.device):
+                        result = self._infer(host, outcome, call)
                 if is_finite(result):
                     self.note(outcome)
                     return result
+                self.deep.clear()
                 route = Route(Reason(Why.NOT_FINITE))
             except Refused as refusal:
                 route = self._give_up(self._key(call, host), refusal.reason)
@@ -178,6 +185,7 @@ class Swap:
     def doubt_weights(self) -> None:
         """For a host that knows it has rewritten them within a pass."""
         self._weights.doubt()
+        self.deep.clear()
 
     def unload_baked(self) -> None:
         self._unload(lambda entry: entry.kind == "baked")
@@ -185,6 +193,7 @@ class Swap:
     def release_memory(self) -> None:
         """Between sampling passes, so that the host can decode or offload. Shared engines stay ready."""
         self._weights.release()
+        self.deep.clear()
         self._tight = None
         for engine in self._engines.values():
             engine.release_memory()
@@ -220,36 +229,34 @@ class Swap:
         return f"{machine}, torch {torch.__version__}, {self._attention()}"
 
     def _infer(self, host: Network, entry: Entry, call: AnyCall) -> Result:
+        return _answer(call, self._outputs(host, entry, call, None, {}))
+
+    def _infer_with_cache(self, host: Network, entry: Entry, call: AnyCall) -> Result:
+        program, outputs = self._engine(entry, call.sample.device).program, partial(self._outputs, host, entry, call)
+        return _answer(call, [self.deep.run(call, host, entry, program, outputs)])
+
+    def _outputs(
+        self, host: Network, entry: Entry, call: AnyCall, part: Program | None, more: dict[str, Tensor]
+    ) -> list[Tensor]:
         weights = Binding({}) if entry.fingerprint else self._weights.for_shared_engine(host, call)
         if isinstance(weights, Reason):
             raise Refused(weights)
-        engine, most, taken = (
-            self._engine(entry, call.sample.device),
-            entry.profile.batch.max,
-            interface_of(self.architecture).inputs,
-        )
-        inputs = {name: value for name, value in call.inputs.items() if name in taken}
-        if len(call.sample) <= most:
-            results = list(engine.infer(inputs, weights=weights).values())
-        else:
-            count = -(-len(call.sample) // most)  # equal parts share one set of buffers
-            parts = zip(*(value.tensor_split(count) for value in inputs.values()), strict=True)
-            outputs = [engine.infer(dict(zip(inputs, part, strict=True)), weights=weights).values() for part in parts]
-            results = list(map(torch.cat, zip(*outputs, strict=True)))
+        engine = self._engine(entry, call.sample.device)
+        results = engine.outputs_of(part or engine.program, call.inputs | more, weights)
         if self._tight is None:
             self._tight = is_tight(engine.tensors["sample"].device)
         if self._tight:  # torch mostly gives the same block back, so the CUDA graph stays valid
             engine.release_memory()
-        return call.answer([result.to(call.sample.device, _computing_dtype(call.sample)) for result in results])
+        return results
 
-    def _engine(self, entry: Entry, device: torch.device) -> Engine:
+    def _engine(self, entry: Entry, device: torch.device) -> SwapEngine:
         engine = self._engines.pop(entry, None)
         if engine is None:
             if entry.fingerprint and not room_for(entry.bytes, device):
                 raise Refused(Reason(Why.NO_MEMORY, f"Engine {entry.id} takes {entry.bytes / 2**30:.1f} GiB."))
             if len(self._engines) >= _KEPT_ENGINES:
                 self._engines.pop(next(iter(self._engines))).reset()
-            engine = Engine(entry.path)
+            engine = SwapEngine(entry.path)
             engine.load(device)
         self._engines[entry] = engine
         return engine
@@ -268,6 +275,10 @@ class Swap:
     def _unload(self, unwanted: Callable[[Entry], bool]) -> None:
         for entry in list(filter(unwanted, self._engines)):
             self._engines.pop(entry).reset()
+
+
+def _answer(call: AnyCall, outputs: list[Tensor]) -> Result:
+    return call.answer([output.to(call.sample.device, _computing_dtype(call.sample)) for output in outputs])
 
 
 def _may_pass(target: Entry | Reason) -> bool:

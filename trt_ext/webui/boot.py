@@ -49,6 +49,7 @@ def register() -> None:
     script_callbacks.on_ui_tabs(tab.tabs)
     script_callbacks.on_app_started(lambda blocks, app: routes.mount(app, service()))
     script_callbacks.on_cfg_denoiser(lambda parameters: instance.step())
+    script_callbacks.on_infotext_pasted(lambda text, parameters: instance.complete_pasted(parameters))
     wrappers = ExitStack()
     # Every pass of every job goes through here, also those for which no Script is called.
     _wrap(
@@ -97,9 +98,13 @@ def _add_settings() -> None:
         component: tuple[Any, ...] = ()
         if setting.choices:
             component = (gr.Radio, {"choices": list(setting.choices)})
+        elif setting.slider:
+            component = (gr.Slider, dict(zip(("minimum", "maximum", "step"), setting.slider, strict=True)))
         elif isinstance(setting.default, float):  # the hosts pick a component only for str, int and bool
             component = (gr.Number,)
-        info = shared.OptionInfo(setting.default, setting.label, *component, section=("trt_ext", "TensorRT"))
+        info = shared.OptionInfo(
+            setting.default, setting.label, *component, section=("trt_ext", "TensorRT"), infotext=setting.infotext
+        )
         shared.opts.add_option(setting.key, info.info(setting.note) if setting.note else info)
         shared.opts.data.setdefault(setting.key, setting.default)  # or a job's override_settings would outlast it
     shared.opts.onchange(settings.ENABLED, extension().apply_switch, call=False)

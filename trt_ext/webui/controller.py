@@ -13,6 +13,7 @@ from torch.nn import Module
 from ..engines.cache import EngineCache
 from ..engines.toolchain import chosen_runner
 from ..swap.reasons import Reason, Why
+from ..swap.step_caching import StepCaching
 from ..swap.swap import Swap
 from ..swap.watch import is_original
 from . import settings
@@ -50,7 +51,7 @@ class Controller:
         self._obstacles: dict[Need, Reason | None] = {}
 
     @contextmanager
-    def sampling(self, preparation: str) -> Iterator[Pass]:
+    def sampling(self, preparation: str, caching: StepCaching) -> Iterator[Pass]:
         with self._lock:
             if self._pass is not None:  # a sampler within a sampler
                 yield self._pass
@@ -60,13 +61,15 @@ class Controller:
                 self._refresh()
             self._pass = current = Pass(preparation)
             self.passes = [*self.passes[-15:], current]
-            started = time.perf_counter()
+            self.swap.deep.setting, reused, started = caching, self.swap.deep.reused, time.perf_counter()
+            self.swap.deep.start_pass()
             try:
                 self._attach()
                 yield current
             finally:
                 self._detach()
                 self._pass = self._unet = None
+                current.cached_calls = self.swap.deep.reused - reused
                 for swap in self._swaps:
                     swap.release_memory()
                 self.janitor.start()

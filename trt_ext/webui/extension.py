@@ -8,12 +8,14 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import astuple
 from typing import TYPE_CHECKING, Any
 
-from ..errors import UnavailableError
+from ..errors import SettingError, UnavailableError
 from ..runtime import installer
 from ..runtime.diagnosis import Diagnosis, diagnose
 from ..swap.reasons import Reason, Why
+from ..swap.step_caching import StepCaching
 from . import settings
 from .host import Host
 
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
 # A job's own values for two settings, as attributes of its processing object.
 JOB_ENABLED, JOB_PREPARATION = settings.ENABLED, settings.PREPARATION
 INFOTEXT_KEY = "UNet runner"
+CACHED_KEY = "Cached calls"
 _CONTROL_KEY = "Control runner"  # the ControlNet extensions take a key that starts with their name for a unit
 # The setting and the infotext's key for each network that is no UNet.
 _PICTURE_NETWORKS = {
@@ -40,7 +43,7 @@ class Extension:
         self._lock = threading.RLock()
         self._diagnosis: Diagnosis | None = None
         self._controller: Controller | None = None
-        self._told: Reason | None = None
+        self._told: Reason | str | None = None
         self._parameters: dict[str, Any] = {}  # the infotext of the latest job that was not ADetailer's
         self._detailed: Outcomes = Counter()  # what ADetailer has run for it
         self._job: Any = None  # the running one; the Extras tab has none
@@ -100,11 +103,11 @@ class Extension:
             return
         preparation = getattr(job, JOB_PREPARATION, self.host.option(settings.PREPARATION))
         try:
-            with controller.sampling(preparation) as ran:
+            with controller.sampling(preparation, caching := self.step_caching()) as ran:
                 yield
         finally:
             self.apply_switch(keep_builds=hasattr(job, JOB_ENABLED))  # it may have been turned off meanwhile
-        self._report(job, ran)
+        self._report(job, ran, caching)
 
     @contextmanager
     def processing(self, job: Any) -> Iterator[None]:
@@ -140,6 +143,21 @@ class Extension:
             self._pictured[network] = self._pictured.get(network, Counter()) + ran.outcomes
             job.extra_generation_params[key] = summary(self._pictured[network])
 
+    def step_caching(self) -> StepCaching:
+        """Off where the settings make no sense."""
+        try:
+            return StepCaching(*map(self.host.option, settings.STEP_CACHING))
+        except SettingError as error:
+            if self._told != str(error):
+                self._told = str(error)
+                _log.warning("Step caching is off. %s", error)
+            return StepCaching()
+
+    def complete_pasted(self, parameters: dict[str, Any]) -> None:
+        """A picture whose infotext does not name step caching was made without it."""
+        if "Steps" in parameters and self.step_caching().interval > 1:
+            parameters.setdefault(next(iter(settings.RECORDED)), "1")
+
     def step(self) -> None:
         if self._controller:
             self._controller.step()
@@ -150,13 +168,13 @@ class Extension:
             if not keep_builds:
                 self._controller.preparer.queue.drop_automatic()
 
-    def _report(self, job: Any, ran: Pass) -> None:
+    def _report(self, job: Any, ran: Pass, caching: StepCaching) -> None:
         from .passes import summary  # imports onnx
 
         if set(ran.outcomes) == {Reason(Why.UNSUPPORTED)}:
             _write_infotext(job, None)
             return
-        _write_infotext(job, ran.summary(), summary(ran.control_outcomes))
+        _write_infotext(job, ran.summary(), summary(ran.control_outcomes), ran.cached_calls, caching)
         if _is_detailing(job):  # the finished picture gets the outer job's infotext
             self._detailed += ran.outcomes
             self._parameters[f"ADetailer {INFOTEXT_KEY}"] = summary(self._detailed)
@@ -178,11 +196,17 @@ def _is_detailing(job: Any) -> bool:
     return getattr(job, "_ad_inner", False)
 
 
-def _write_infotext(job: Any, unet: str | None, control: str | None = None) -> None:
+def _write_infotext(
+    job: Any, unet: str | None, control: str | None = None, cached_calls: int = 0, caching: StepCaching | None = None
+) -> None:
     """A job that is a copy of another, as in a grid, shares its dictionary, so an old value is removed too."""
     parameters, prefix = getattr(job, "extra_generation_params", {}), "Hires " * getattr(job, "is_hr_pass", False)
-    for key, summary in ((INFOTEXT_KEY, unet), (_CONTROL_KEY, control)):
-        if summary:
-            parameters[prefix + key] = summary
+    values: dict[str, Any] = {prefix + INFOTEXT_KEY: unet or None, prefix + _CONTROL_KEY: control or None}
+    values |= dict.fromkeys((*settings.RECORDED, prefix + CACHED_KEY))
+    if caching and caching.interval > 1:
+        values |= {**dict(zip(settings.RECORDED, astuple(caching), strict=True)), prefix + CACHED_KEY: cached_calls}
+    for key, value in values.items():
+        if value is None:
+            parameters.pop(key, None)
         else:
-            parameters.pop(prefix + key, None)
+            parameters[key] = value

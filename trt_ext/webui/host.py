@@ -17,6 +17,9 @@ class Host(Protocol):
     def option(self, key: str) -> Any:
         """The value of one of our settings."""
 
+    def store(self, options: Mapping[str, Any]) -> None:
+        """Changes settings of ours, for good."""
+
     def adapter(self) -> Adapter:
         """Imports torch and onnx."""
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import io
+import math
 import time
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from PIL.Image import Image
 
 from ..swap.reasons import Reason
 from . import settings
-from .extension import INFOTEXT_KEY, JOB_ENABLED, JOB_PREPARATION, Extension
+from .extension import CACHED_KEY, INFOTEXT_KEY, JOB_ENABLED, JOB_PREPARATION, Extension
 from .schemas import Measurement, MeasureRequest, Run
 from .tasks import Cancelled, Task
 
@@ -24,12 +25,13 @@ _WARM_UP_STEPS = 2
 class _Made(NamedTuple):
     picture: Image
     runner: str
+    cached_calls: int
     seconds: float
 
     def run(self) -> Run:
         self.picture.save(file := io.BytesIO(), "PNG")
         url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
-        return Run(runner=self.runner, seconds=self.seconds, picture=url)
+        return Run(runner=self.runner, cached_calls=self.cached_calls, seconds=self.seconds, picture=url)
 
 
 def measure(extension: Extension, request: MeasureRequest, task: Task) -> Measurement:
@@ -42,7 +44,9 @@ def measure(extension: Extension, request: MeasureRequest, task: Task) -> Measur
         made = host.generate(job, {JOB_ENABLED: enabled, JOB_PREPARATION: settings.WAIT})
         if made is None or task.cancelled:
             raise Cancelled
-        return _Made(made[0], made[1].get(INFOTEXT_KEY, "PyTorch"), time.perf_counter() - started)
+        return _Made(
+            made[0], made[1].get(INFOTEXT_KEY, "PyTorch"), made[1].get(CACHED_KEY, 0), time.perf_counter() - started
+        )
 
     task.progress(0, WAITING)
     with host.queue_lock():
@@ -57,6 +61,7 @@ def measure(extension: Extension, request: MeasureRequest, task: Task) -> Measur
             task.on_cancel = None
             extension.apply_switch()
     reason = next((outcome for outcome in outcomes if isinstance(outcome, Reason)), None)
+    difference = np.asarray(pytorch.picture, float) - np.asarray(engine.picture, float)
     return Measurement(
         checkpoint=checkpoint,
         request=request,
@@ -65,5 +70,6 @@ def measure(extension: Extension, request: MeasureRequest, task: Task) -> Measur
         speedup=None if "PyTorch" in engine.runner else pytorch.seconds / engine.seconds,
         reason=reason.why.value if reason else "",
         detail=reason.detail if reason else "",
-        difference=float(np.abs(np.asarray(pytorch.picture, np.int16) - np.asarray(engine.picture, np.int16)).mean()),
+        difference=float(np.abs(difference).mean()),
+        psnr=10 * math.log10(255**2 / np.square(difference).mean()) if difference.any() else None,
     )

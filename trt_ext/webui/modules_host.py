@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from modules import call_queue, devices, initialize_util, paths_internal, processing, sd_models, shared
 
+from ..errors import SettingError
 from ..runtime.overrides import unquote
 from . import settings
 
@@ -26,6 +27,14 @@ _DEFAULTS = {setting.key: setting.default for setting in settings.SETTINGS}
 class ModulesHost:
     def option(self, key: str) -> Any:
         return shared.opts.data.get(key, _DEFAULTS[key])
+
+    def store(self, options: Mapping[str, Any]) -> None:
+        try:
+            for key, value in options.items():
+                setattr(shared.opts, key, value)
+            shared.opts.save(shared.config_filename)
+        except (AssertionError, RuntimeError, OSError) as error:  # the first two are how the hosts freeze settings
+            raise SettingError(f"The WebUI did not save its settings ({error}). Check how it is started.") from error
 
     def adapter(self) -> Adapter:
         extensions = Path(paths_internal.extensions_dir)

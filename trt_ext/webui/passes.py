@@ -17,6 +17,7 @@ class Pass:
     preparation: str
     outcomes: Outcomes = field(default_factory=Counter)  # of the UNet
     control_outcomes: Outcomes = field(default_factory=Counter)  # of the ControlNet models
+    cached_calls: int = 0  # those of the UNet that reused deep features
     needs: Counter[Need] = field(default_factory=Counter)  # calls that an engine could take, by shape
     uncovered: dict[Need, Reason] = field(default_factory=dict)  # those of them for which a build would help
 

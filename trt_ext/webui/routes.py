@@ -7,12 +7,18 @@ from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from fastapi.routing import APIRoute
 
-from ..errors import MigrationError, ModelError, ProfileError, TrtExtError, UnavailableError
+from ..errors import MigrationError, ModelError, ProfileError, SettingError, TrtExtError, UnavailableError
 from . import access, catalogue, schemas, units
 from .refusals import Refusal, Refused
 from .service import Service
 
-_STATUSES: dict[type, int] = {MigrationError: 422, ModelError: 422, ProfileError: 422, UnavailableError: 503}
+_STATUSES: dict[type, int] = {
+    MigrationError: 422,
+    ModelError: 422,
+    ProfileError: 422,
+    SettingError: 422,
+    UnavailableError: 503,
+}
 
 
 class _Route(APIRoute):
@@ -43,6 +49,10 @@ def _add_status(router: APIRouter, service: Service) -> None:
     @router.get("/status")
     def get_status() -> schemas.Status:
         return service.status()
+
+    @router.post("/step-caching")
+    def set_step_caching(choice: schemas.StepCachingChoice) -> schemas.StepCachingChoice:
+        return service.set_step_caching(choice)
 
     @router.get("/diagnosis")
     def get_diagnosis() -> schemas.DiagnosisInfo:

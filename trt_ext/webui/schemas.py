@@ -94,6 +94,14 @@ class MeasureRequest(BaseModel):
     steps: int = Field(20, ge=1, le=150)
 
 
+class StepCachingChoice(BaseModel):
+    """The whole UNet runs at one step of each interval, between two shares of the way from pure noise. 1 is off."""
+
+    interval: int = 1
+    start: float = 0
+    end: float = 1
+
+
 class BuildInfo(BaseModel):
     id: int
     state: State
@@ -136,10 +144,12 @@ class Status(BaseModel):
     revision: str = ""  # changes with the cache and the checkpoints
     queue: Builds = Builds()
     tasks: list[TaskInfo] = []
+    step_caching: StepCachingChoice = StepCachingChoice()
 
 
 class Run(BaseModel):
     runner: str  # what really ran, as in the infotext
+    cached_calls: int  # by step caching
     seconds: float
     picture: str  # a data URL
 
@@ -153,6 +163,7 @@ class Measurement(BaseModel):
     reason: str
     detail: str
     difference: float  # the pictures' mean difference, from 0 to 255
+    psnr: float | None  # in dB; None where the pictures are equal
 
 
 class ProblemInfo(BaseModel):

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import threading
-from dataclasses import asdict
+from dataclasses import asdict, astuple
 from typing import TYPE_CHECKING
 
 from ..errors import TrtExtError, UnavailableError
 from ..runtime.commands import install_command
 from ..swap.reasons import Why
+from ..swap.step_caching import StepCaching
 from . import catalogue, settings
 from .extension import Extension
 from .measure import measure
@@ -22,6 +23,7 @@ from .schemas import (
     MeasureRequest,
     ProblemInfo,
     Status,
+    StepCachingChoice,
     TaskInfo,
 )
 from .tasks import Task, Tasks
@@ -60,12 +62,18 @@ class Service:
             status = Status(state="unavailable", reason=Why.UNAVAILABLE.value, detail=str(error))
         status.checkpoint = CheckpointName(id=checkpoint.id, name=checkpoint.name) if checkpoint else None
         status.tasks = self.tasks.infos()
+        status.step_caching = StepCachingChoice(**asdict(self._extension.step_caching()))
         if self._parts:
             library = self._parts[0]
             status.queue, status.calls = library.builds(), dict(library.controller.swap.calls)
             shown = repr((library.revision(), list(self.host.checkpoints())))
             status.revision = hashlib.sha256(shown.encode()).hexdigest()[:12]
         return status
+
+    def set_step_caching(self, choice: StepCachingChoice) -> StepCachingChoice:
+        caching = StepCaching(choice.interval, choice.start, choice.end)
+        self.host.store(dict(zip(settings.STEP_CACHING, astuple(caching), strict=True)))
+        return choice
 
     def cover_missed(self) -> BuildInfo:
         library, observer = self._started()

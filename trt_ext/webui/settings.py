@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from ..runtime.overrides import FOLDER_SETTING, PRODUCT_CHOICES, PRODUCT_SETTING
+from ..swap.step_caching import LONGEST_INTERVAL
 
 ENABLED = "trt_ext_enabled"
 VAE = "trt_ext_vae"
@@ -12,6 +13,7 @@ UPSCALERS = "trt_ext_upscalers"
 PREPARATION = "trt_ext_preparation"
 BUDGET = "trt_ext_disk_budget"
 CACHE = "trt_ext_cache"
+STEP_CACHING = ("trt_ext_step_caching", "trt_ext_step_caching_from", "trt_ext_step_caching_to")
 
 BACKGROUND, WAIT, MANUAL = "In the background", "Jobs wait for them", "Only when I ask"
 
@@ -22,6 +24,8 @@ class Setting(NamedTuple):
     label: str
     note: str = ""
     choices: tuple[str, ...] = ()
+    slider: tuple[float, float, float] | None = None  # its minimum, maximum and step
+    infotext: str | None = None  # the key under which a picture records it, and from which it is restored
 
 
 SETTINGS = (
@@ -35,8 +39,28 @@ SETTINGS = (
         "if jobs wait, a seed always gives the same pixels",
         (BACKGROUND, WAIT, MANUAL),
     ),
+    Setting(
+        STEP_CACHING[0],
+        1,
+        "Step caching: interval",
+        "1 is off; above that it changes the picture",
+        slider=(1, LONGEST_INTERVAL, 1),
+        infotext="Step caching",
+    ),
+    Setting(
+        STEP_CACHING[1], 0.0, "Step caching: from", "0 is pure noise", slider=(0, 1, 0.05), infotext="Step caching from"
+    ),
+    Setting(
+        STEP_CACHING[2],
+        1.0,
+        "Step caching: to",
+        "1 is the finished picture",
+        slider=(0, 1, 0.05),
+        infotext="Step caching to",
+    ),
     Setting(BUDGET, 20.0, "Disk budget for engines, in GB", "0 means no limit"),
     Setting(CACHE, "", "Folder for engines", "empty means models/TensorRT; needs a restart"),
     Setting(PRODUCT_SETTING, PRODUCT_CHOICES[0], "Kind of TensorRT", "needs a restart", PRODUCT_CHOICES),
     Setting(FOLDER_SETTING, "", "Folder of a TensorRT unpacked by hand", "usually empty; needs a restart"),
 )
+RECORDED = {setting.infotext: setting for setting in SETTINGS if setting.infotext}

@@ -11,6 +11,7 @@ from ...engines.cache import EngineCache
 from ...engines.toolchain import chosen_runner
 from ...errors import ModelError
 from ...networks.live import recognise_module
+from ...swap.step_caching import StepCaching
 from .calls import ControlNetCalls, UNetCalls, vector
 from .rules import ASIDE
 from .swapped import Choices, Swapped, SwappedDenoiser, SwappedVae
@@ -19,13 +20,22 @@ __all__ = ["Acceleration", "accelerate", "vector"]
 
 
 def accelerate(
-    pipe: Any, *, cache: str | os.PathLike[str] | None = None, baked: bool = False, build: bool = True, vae: bool = True
+    pipe: Any,
+    *,
+    cache: str | os.PathLike[str] | None = None,
+    baked: bool = False,
+    build: bool = True,
+    vae: bool = True,
+    step_caching: int = 1,
+    step_caching_range: tuple[float, float] = (0, 1),
 ) -> Acceleration:
     """Runs the UNet, ControlNets and `vae` of a pipeline, or a bare `UNet2DConditionModel`, on TensorRT from now on.
 
     A call at a size that no engine serves well first builds one for that size, unless `build` is false.
-    With `baked`, the UNet's holds the current weights. Accelerating again replaces the earlier settings.
+    With `baked`, the UNet's holds the current weights. A `step_caching` above 1 changes the picture: see
+    `StepCaching`. Accelerating again replaces the earlier settings.
     """
+    caching = StepCaching(step_caching, *step_caching_range)
     unet = getattr(pipe, "unet", pipe)
     if hasattr(unet, "_orig_mod"):
         raise ModelError("This UNet is wrapped by torch.compile. Accelerate the pipeline without compiling it.")
@@ -33,7 +43,7 @@ def accelerate(
         raise ModelError(f"{type(pipe).__name__} has no diffusers UNet. Give a Stable Diffusion or SDXL pipeline.")
     if not hasattr(unet, "peft_config"):  # with a kind of LoRA that we cannot run, each call says so
         recognise_module(unet, aside=ASIDE.search)
-    return Acceleration(pipe, EngineCache(cache), chosen_runner(), baked, build, vae=vae)
+    return Acceleration(pipe, EngineCache(cache), chosen_runner(), baked, build, vae=vae, caching=caching)
 
 
 class Acceleration(SwappedDenoiser):
@@ -48,9 +58,11 @@ class Acceleration(SwappedDenoiser):
         build: bool,
         insist: bool = False,
         vae: bool = True,
+        caching: StepCaching | None = None,
     ) -> None:
         choices = Choices(cache, runner, build, insist)
         super().__init__(UNetCalls(getattr(pipe, "unet", pipe)), choices._replace(baked=baked))
+        self._swap.deep.setting = caching or StepCaching()
         control = getattr(pipe, "controlnet", None)
         nets = dict.fromkeys(getattr(control, "nets", [control] if control else []))
         self.controlnets = [SwappedDenoiser(ControlNetCalls(net), choices) for net in nets if _is_eager(net)]
@@ -59,6 +71,11 @@ class Acceleration(SwappedDenoiser):
         self.vae_encoder = SwappedVae(encoder, "vae-encoder", choices) if vae and _is_eager(encoder) else None
         self._others: list[Swapped] = [*self.controlnets, *filter(None, (self.vae_decoder, self.vae_encoder))]
         self._before_decoding = decoder and decoder.register_forward_pre_hook(lambda *_: self.release_memory())
+
+    @property
+    def cached_calls(self) -> int:
+        """Those of `engine_calls` that reused an earlier step's deep features."""
+        return self._swap.deep.reused
 
     def release_memory(self) -> None:
         """Gives temporary VRAM back to torch until the next call. A pipeline does this before it decodes."""

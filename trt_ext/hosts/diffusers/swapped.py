@@ -140,6 +140,7 @@ class SwappedDenoiser(Swapped):
             self._context = (lambda: None) if isinstance(context, tuple | list | None) else weakref.ref(context)
             self._lora_scale = scale
             self._swap.doubt_weights()
+            self._swap.deep.start_pass()
             self._calls.forget()
 
 

@@ -1,0 +1,55 @@
+"""Step caching in a real WebUI's samplers and infotext."""
+
+import numpy as np
+import pytest
+from client import differs
+
+from trt_ext.webui import settings
+
+INTERVAL = settings.STEP_CACHING[0]
+
+
+@pytest.fixture
+def cached(webui, plain):
+    def picture(interval=2, overrides=None, **job):
+        return webui.pictures(override_settings={INTERVAL: interval, **(overrides or {})}, **{"steps": 4, **job})[0]
+
+    yield picture
+    webui.set(**{INTERVAL: 1})
+
+
+def test_it_changes_the_picture_repeatably_and_1_is_off(webui, cached):
+    plain, (pixels, text) = webui.pictures(steps=4)[0][0], cached()
+    assert "Step caching: 2, Step caching from: 0.0, Step caching to: 1.0, Cached calls: 2" in text
+    assert differs(pixels, plain)
+    assert np.array_equal(cached()[0], pixels)
+    pixels, text = cached(1)
+    assert np.array_equal(pixels, plain)
+    assert "aching" not in text
+
+
+def test_a_split_guidance_batch_gives_the_same_picture(webui, cached):
+    if not webui.is_a1111:
+        pytest.skip("this host splits by its free memory")
+    together = cached()[0]
+    try:
+        apart, text = cached(overrides={"batch_cond_uncond": False})
+    finally:
+        webui.set(batch_cond_uncond=True)
+    assert "Cached calls: 4" in text
+    assert np.abs(apart - together).max() <= 1
+
+
+def test_a_second_order_sampler_and_a_hires_pass(cached):
+    hires = {"enable_hr": True, "hr_scale": 1, "hr_upscaler": "None", "hr_additional_modules": []}
+    _, text = cached(sampler_name="Heun", steps=3, denoising_strength=0.6, **hires)
+    assert ", Cached calls: 2" in text
+    assert "Hires Cached calls: 2" in text
+
+
+def test_an_infotext_restores_it(webui, cached):
+    pixels, text = cached()
+    webui.set(**{INTERVAL: 1})
+    assert np.array_equal(webui.pictures(infotext=text, steps=4)[0][0], pixels)
+    assert webui.ask("/tensorrt/v1/step-caching", {"interval": 3})["interval"] == 3
+    assert webui.ask("/sdapi/v1/options")[INTERVAL] == 3

@@ -1,0 +1,37 @@
+"""Two more ways to run a UNet's engine, for step caching. They use its own plans, so nothing is built."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from .program import Program, Step, TensorSpec
+
+
+class Parts(NamedTuple):
+    giving: Program  # all steps, with the deep features as outputs after the usual one
+    taking: Program  # only the steps that are still needed with those as inputs
+    deep: tuple[str, ...]
+
+
+def parts_of(program: Program, weight: str) -> Parts:
+    """The deep features are what the step that reads `weight` gets from the step before it."""
+    made_at: dict[str, int] = {}
+    for index, step in enumerate(program.steps):
+        made_at |= {name: index for name in step.names.values() if name not in made_at and name not in program.inputs}
+    join = made_at[weight]
+    deep = tuple(name for name in program.steps[join].names.values() if made_at.get(name) == join - 1)
+    needed = set(program.outputs)
+    steps: list[Step] = []
+    for index, step in reversed(list(enumerate(program.steps))):
+        if any(made_at.get(name) == index and name in needed and name not in deep for name in step.names.values()):
+            needed.update(step.names.values())
+            steps.insert(0, step)
+    (result,) = program.outputs.values()
+    outputs = [TensorSpec(name, "output", result.dtype, (), (), ()) for name in deep]
+    kept = [spec for spec in program.tensors if spec.role != "input" or spec.name in needed]
+    return Parts(
+        replace(program, tensors=(*program.tensors, *outputs)),
+        replace(program, tensors=(*kept, *(spec._replace(role="input") for spec in outputs)), steps=tuple(steps)),
+        deep,
+    )
