@@ -1,6 +1,7 @@
 """The command line for FILE.onnx."""
 
 import argparse
+import json
 import zipfile
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from trt_ext.cli import main
 from trt_ext.cli.onnx_file import arguments
 from trt_ext.cli.onnx_file.verify import _compare
 from trt_ext.engines.foreign.source import digest
+from trt_ext.files import unsealed
 
 SHAPE = ["--shape", "x:1x8:2x8:4x8"]
 VECTOR = ("float32", [4])
@@ -115,7 +117,7 @@ def test_the_load_and_the_run_fail_with_theirs(reference, model, cli):
     assert cli(*words)[1]["stage"] == "run"
     assert_near(np.load("o.npz")["file"], noise(3, 8)[2], 0)
     (plan,) = Path("cache").glob("*.plan")
-    checksum, metadata = digest([plan]), plan.with_suffix(".source")
+    metadata = plan.with_suffix(".source")
     zipfile.ZipFile(plan, "w").close()  # a fault that the cache's checksum does not show
-    metadata.write_text(metadata.read_text().replace(checksum, digest([plan])))
+    metadata.write_text(json.dumps(unsealed(json.loads(metadata.read_bytes())) | {"checksum": digest([plan])}))
     assert cli(*words)[0] == 8

@@ -53,6 +53,14 @@ class LoadError(EngineError):
     """An engine's file is missing or damaged, or does not suit this machine."""
 
 
+class DamagedError(LoadError):
+    """An engine's file is not as it was written."""
+
+
+class NewerError(LoadError):
+    """An engine was written by a newer release."""
+
+
 class BindError(EngineError):
     """A tensor is missing, unknown, or not as the engine takes it."""
 

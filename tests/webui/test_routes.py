@@ -14,6 +14,7 @@ from old_extension import STATIC, leave
 from stand_in import FIRST, FLUX, SECOND, StandIn, write_checkpoints
 
 from trt_ext.engines.cache import Weights
+from trt_ext.files import unsealed
 from trt_ext.runtime.diagnosis import diagnose
 from trt_ext.swap.reasons import Why
 from trt_ext.webui import access, routes, settings
@@ -164,7 +165,7 @@ def test_real_tensorrt_engines_go_stale_and_are_rebuilt_or_removed(make_site):
     site = make_site()
     engine = site.build()
     assert site.get("engines")["engines"][0]["runner"] == "TensorRT"
-    metadata = json.loads((site.host.cache / f"{engine}.json").read_bytes())
+    metadata = unsealed(json.loads((site.host.cache / f"{engine}.json").read_bytes()))
     metadata["toolchain"]["library"] = "tensorrt-rtx 1.0.0"
     for old in ("a" * 12, "b" * 12):
         shutil.copy(site.host.cache / f"{engine}.engine", site.host.cache / f"{old}.engine")

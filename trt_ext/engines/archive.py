@@ -5,8 +5,10 @@ Reading a zip entry verifies its checksum, so TensorRT is never given a damaged 
 
 from __future__ import annotations
 
+import errno
 import json
 import logging
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -17,12 +19,13 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
-from ..errors import LoadError
-from ..files import replacing
+from ..errors import DamagedError, LoadError, NewerError
+from ..files import MALFORMED, replacing
 from .program import Program
 
 FORMAT = 1
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, RuntimeError, TypeError, ValueError)
+ID = re.compile(r"[0-9a-f]{12}")  # of an engine in the cache
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, *MALFORMED)
 _log = logging.getLogger("trt_ext")
 
 
@@ -55,11 +58,11 @@ class EngineFile:
         self.path = path
         self.program: Program | None = None
         with self._reading(), path.open("rb") as file:
-            if file.read(2) == b"PK":
+            if _is_archive(path, file.read(64)):
                 with zipfile.ZipFile(file) as archive:
                     data = json.loads(archive.read("program.json"))
                 if data["format"] > FORMAT:
-                    raise LoadError(f"{path} was written by a newer release. Update this extension, or rebuild it.")
+                    raise NewerError(f"{path} is from a newer release. Update this extension, or rebuild it.")
                 self.program = Program.from_json(data)
 
     def pieces(self) -> Iterator[bytes]:
@@ -78,14 +81,26 @@ class EngineFile:
         with self._reading(), zipfile.ZipFile(self.path) as archive:
             return safetensors.numpy.load(archive.read("held.safetensors"))
 
+    def verify(self) -> None:
+        """Reads all of it."""
+        for _ in self.pieces():
+            pass
+        self.held()
+
     @contextmanager
     def _reading(self) -> Iterator[None]:
         try:
             yield
-        except OSError as error:
-            raise LoadError(f"The engine {self.path} cannot be read ({error.strerror}). Build it first.") from error
-        except _DAMAGE as error:
-            raise LoadError(f"The engine {self.path} is damaged ({error}). Remove it and build it again.") from error
+        except (OSError, *_DAMAGE) as error:
+            if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # which a wrong offset gives
+                raise LoadError(f"The engine {self.path} cannot be read ({error.strerror}). Build it first.") from error
+            raise DamagedError(f"The engine {self.path} is damaged ({error}). Build it again.") from error
+
+
+def _is_archive(path: Path, start: bytes) -> bool:
+    """A bare plan has no checksum, so an archive whose start is damaged must not pass for one."""
+    is_listed = path.suffix == ".engine" and ID.fullmatch(path.stem) and path.with_suffix(".json").exists()
+    return start.startswith(b"PK") or b"piece-0" in start or bool(is_listed)
 
 
 def kernels_path(engine_path: Path, gpu_name: str) -> Path:

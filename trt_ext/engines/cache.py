@@ -9,7 +9,6 @@ import hashlib
 import json
 import logging
 import os
-import re
 import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -22,13 +21,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from filelock import FileLock, Timeout
 
-from ..errors import CacheError, EngineError, ProfileError
-from ..files import replacing
+from ..errors import CacheError, EngineError, NewerError, ProfileError
+from ..files import MALFORMED, read_json, replacing, sealed, unsealed
 from ..networks.architecture import Design, with_features
 from ..networks.checkpoint import Checkpoint
 from ..networks.features import Features, purpose
 from ..networks.recognise import family
-from .archive import EngineFile
+from .archive import ID, EngineFile
 from .jobs import WORK_PREFIX, Control, Progress, run_build
 from .profile import Profile, Range
 from .recipes import GraphRecipe
@@ -38,7 +37,6 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 FORMAT = 1
-_ID = re.compile(r"[0-9a-f]{12}")
 _ABANDONED_SECONDS = 24 * 3600
 _log = logging.getLogger("trt_ext")
 
@@ -130,17 +128,29 @@ def default_folder() -> Path:
 class EngineCache:
     def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
         self.folder = Path(os.path.expanduser(folder or default_folder())).absolute()  # noqa: PTH111 (Path's can raise)
+        self.damaged: set[Entry] = set()  # noted by whoever tried to load them
+
+    def files(self) -> list[Path]:
+        """All that the folder holds, if it is there."""
+        if os.path.isfile(self.folder):  # noqa: PTH113 (Path's raises on a closed folder)
+            raise CacheError(f"The cache {self.folder} is a file. Name a folder.")
+        try:
+            return sorted(self.folder.iterdir())
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        except OSError as error:
+            raise CacheError(
+                f"The cache {self.folder} cannot be read ({error.strerror}). Check its permissions, or name another."
+            ) from error
 
     def entries(self) -> list[Entry]:
         """Oldest first. One that cannot be read is left out, with a warning."""
-        if self.folder.exists() and not self.folder.is_dir():
-            raise CacheError(f"The cache {self.folder} is a file. Name a folder.")
         found = []
-        for path in self.folder.glob("*.engine"):
+        for path in self.files():
             try:
-                if _ID.fullmatch(path.stem) and (entry := _read_entry(path)):
+                if path.suffix == ".engine" and ID.fullmatch(path.stem) and (entry := _read_entry(path)):
                     found.append(entry)
-            except CacheError as error:
+            except (CacheError, NewerError) as error:
                 _log.warning("%s", error)
         return sorted(found, key=lambda entry: (entry.created, entry.id))
 
@@ -150,10 +160,11 @@ class EngineCache:
         return [e for e in entries if not e.fingerprint or e.fingerprint == weights.fingerprint(e.toolchain.dtype)]
 
     def find(self, architecture: Design, profile: Profile, toolchain: Toolchain) -> Entry | None:
-        """The shared engine with exactly this profile, if it has been built."""
-        with suppress(CacheError):
+        """The shared engine with exactly this profile, if it has been built and is not known to be damaged."""
+        with suppress(CacheError, NewerError):
             path = self._path(architecture, profile, toolchain, None)
-            return _read_entry(path) if os.path.exists(path) else None  # noqa: PTH110 (Path's raises on a closed folder)
+            entry = _read_entry(path) if os.path.exists(path) else None  # noqa: PTH110 (Path's can raise)
+            return None if entry in self.damaged else entry
         return None
 
     def build(
@@ -169,12 +180,12 @@ class EngineCache:
         control = control or Control()
         baked = bake.fingerprint(toolchain.dtype) if bake else None
         path = self._path(architecture, profile, toolchain, baked)
-        if entry := _intact_entry(path):
+        if entry := self._intact(path):
             return entry
+        self.sweep()
         with self._locked(path, control):
-            if entry := _intact_entry(path):
+            if entry := self._intact(path):
                 return entry
-            self._sweep()
             self._delete(path.stem)
             started = time.time()
             recipe = GraphRecipe(architecture, profile, toolchain, baked=bake is not None)
@@ -184,14 +195,42 @@ class EngineCache:
                 *(path, architecture.id, family(architecture), profile, toolchain, baked, name, started, seconds),
                 *(architecture.network, architecture.features, with_features(architecture, Features()).id),
             )
-            with replacing(path.with_suffix(".json")) as draft:  # last: from here on the engine is listed
-                draft.write_text(json.dumps(entry.metadata(), indent=1), encoding="utf-8")
+            try:
+                with replacing(path.with_suffix(".json")) as draft:  # last: from here on the engine is listed
+                    draft.write_text(json.dumps(sealed(entry.metadata()), indent=1), encoding="utf-8")
+            except OSError:
+                self._delete(path.stem)
+                raise
             return entry
 
     def remove(self, engine_id: str) -> None:
         with self._writing():
-            if not (_ID.fullmatch(engine_id) and self._delete(engine_id)):
+            if not (ID.fullmatch(engine_id) and self._delete(engine_id)):
                 raise CacheError(f"{self.folder} has no engine {engine_id!r}. `trt-ext list` shows the ids.")
+
+    def sweep(self) -> None:
+        """Deletes the folders of builds that died with their parent. A running build holds its engine's lock."""
+        for folder in (path for path in self.files() if path.name.startswith(WORK_PREFIX)):
+            owner = folder.name.removeprefix(WORK_PREFIX).partition("-")[0]
+            lock = self.folder / f"{owner}.lock"
+            with suppress(OSError):  # a lock's timeout is one
+                if lock.exists():
+                    with FileLock(lock, timeout=0):
+                        shutil.rmtree(folder)
+                elif time.time() - folder.stat().st_mtime > _ABANDONED_SECONDS:
+                    shutil.rmtree(folder)
+
+    def _intact(self, path: Path) -> Entry | None:
+        """None where a build should replace what is there."""
+        try:
+            if entry := _read_entry(path):
+                EngineFile(path).verify()
+                self.damaged.discard(entry)  # it was still being copied in, say
+            return entry
+        except NewerError as error:
+            raise CacheError(_newer(path)) from error
+        except (CacheError, EngineError):
+            return None
 
     def _path(self, architecture: Design, profile: Profile, toolchain: Toolchain, baked: str | None) -> Path:
         identity = json.dumps([architecture.id, asdict(profile), asdict(toolchain), baked], sort_keys=True)
@@ -201,14 +240,8 @@ class EngineCache:
         files = [file for file in self.folder.glob(f"{engine_id}.*") if file.suffix != ".lock"]
         for file in files:
             file.unlink(missing_ok=True)
+        self.damaged.difference_update([entry for entry in list(self.damaged) if entry.id == engine_id])
         return bool(files)
-
-    def _sweep(self) -> None:
-        """A power cut leaves a build's folder behind."""
-        for folder in self.folder.glob(f"{WORK_PREFIX}*"):
-            with suppress(OSError):
-                if time.time() - folder.stat().st_mtime > _ABANDONED_SECONDS:
-                    shutil.rmtree(folder)
 
     @contextmanager
     def _locked(self, path: Path, control: Control) -> Iterator[None]:
@@ -230,38 +263,37 @@ class EngineCache:
             yield
         except OSError as error:
             raise CacheError(
-                f"The cache {self.folder} cannot be changed ({error.strerror}). Free some space, or name another."
+                f"The cache {self.folder} cannot be changed ({error.strerror}). "
+                "Free some space, check its permissions, or name another."
             ) from error
 
 
 def _read_entry(path: Path) -> Entry | None:
     try:
-        data = json.loads(path.with_suffix(".json").read_bytes())
+        data = unsealed(read_json(path.with_suffix(".json")))
         if data["format"] > FORMAT:
-            raise CacheError(f"The engine {path.stem} is from a newer release. Update this extension to use it.")
-        return Entry(
+            raise NewerError(_newer(path))
+        entry = Entry(
             path,
-            data["architecture"],
-            data["family"],
-            Profile(**{axis: Range(*sizes) for axis, sizes in data["profile"].items()}),
-            Toolchain(**data["toolchain"]),
-            data["fingerprint"],
-            data["checkpoint"],
+            str(data["architecture"]),
+            str(data["family"]),
+            Profile(**{axis: Range(*map(int, sizes)) for axis, sizes in data["profile"].items()}),
+            Toolchain(**{name: str(value) for name, value in data["toolchain"].items()}),
+            None if data["fingerprint"] is None else str(data["fingerprint"]),
+            None if data["checkpoint"] is None else str(data["checkpoint"]),
             float(data["created"]),
             float(data["build_seconds"]),
-            data.get("network", "unet"),
+            str(data.get("network", "unet")),
             Features.from_json(data.get("features", {})),
-            data.get("plain", data["architecture"]),
+            str(data.get("plain", data["architecture"])),
         )
+        hash((entry, *entry.purpose))  # raises here, not in a job, for features that are malformed
+        return entry
     except FileNotFoundError:
         return None
-    except (OSError, AttributeError, KeyError, ProfileError, TypeError, ValueError) as error:
+    except (OSError, ProfileError, *MALFORMED) as error:
         raise CacheError(f"The metadata of engine {path.stem} is damaged ({error!r}). Remove or rebuild it.") from error
 
 
-def _intact_entry(path: Path) -> Entry | None:
-    """None where a build should replace what is there."""
-    with suppress(CacheError, EngineError):
-        EngineFile(path)
-        return _read_entry(path)
-    return None
+def _newer(path: Path) -> str:
+    return f"Engine {path.stem} is from a newer release. Update this extension, or run `trt-ext remove {path.stem}`."

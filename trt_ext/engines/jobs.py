@@ -9,8 +9,11 @@ import pickle
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from queue import Empty, SimpleQueue
 from typing import Any, Protocol
 
 import numpy as np
@@ -18,7 +21,9 @@ import numpy as np
 from .. import errors
 from ..errors import BuildCancelled, BuildError, SaveError
 
-WORK_PREFIX = ".building-"
+WORK_PREFIX = ".building-"  # then the start of the engine's name
+STALL_SECONDS = 4 * 3600  # somebody's ONNX model is one step, which classic TensorRT can take hours over
+_TICK_SECONDS = 0.2
 # The search path travels as arguments: a portable Python ignores PYTHONPATH, and A1111 takes us off sys.path.
 _CHILD = (
     "import sys, pathlib; sys.path[:] = sys.argv[2:]; "
@@ -62,7 +67,8 @@ def run_build(
     """Builds in a folder of its own, so that `destination` is either whole or untouched. Returns what `write` did."""
     try:
         destination.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=WORK_PREFIX, dir=destination.parent.absolute()) as name:
+        prefix = f"{WORK_PREFIX}{destination.stem[:12]}-"
+        with tempfile.TemporaryDirectory(prefix=prefix, dir=destination.parent.absolute()) as name:
             folder = Path(name)
             (folder / "recipe").write_bytes(pickle.dumps(recipe))
             levels = {_log.name: _log.getEffectiveLevel(), _tensorrt_log.name: _tensorrt_log.level}
@@ -78,7 +84,7 @@ def run_build(
     except OSError as error:
         raise SaveError(
             f"The engine cannot be written to {destination.parent} ({error.strerror or error}). "
-            "Free some space there, or choose another folder."
+            "Free some space there, check its permissions, or choose another folder."
         ) from error
 
 
@@ -95,16 +101,20 @@ def _supervise(path: Path, control: Control, device: int) -> Any:
             command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log, env=environment, creationflags=flags
         ) as child,
     ):
+        lines: SimpleQueue[bytes] = SimpleQueue()
+        reader = threading.Thread(target=_pump, args=(child.stdout, lines), name="trt-ext builder", daemon=True)
+        reader.start()
         try:
             if sys.platform != "win32" and control.low_priority:
                 os.setpriority(os.PRIO_PROCESS, child.pid, 19)
-            if last := _follow(child.stdout or (), control):
+            if last := _follow(lines, control):
                 child.wait()
                 return last["result"]
             status = child.wait()
         finally:
             child.kill()
             child.wait()
+            reader.join()
     last_words = " ".join(path.with_name("log").read_text(errors="replace").strip().splitlines()[-1:])
     raise BuildError(
         f"The builder stopped with status {status}{f' ({last_words})' if last_words else ''}. "
@@ -112,14 +122,32 @@ def _supervise(path: Path, control: Control, device: int) -> Any:
     )
 
 
-def _follow(lines: Iterable[bytes], control: Control) -> dict[str, Any] | None:
-    """Passes on the child's messages, and returns the last if it finished. Its heartbeat keeps this loop turning."""
-    for line in lines:
+def _pump(pipe: Iterable[bytes], lines: SimpleQueue[bytes]) -> None:
+    """On Windows a pipe cannot be read with a timeout. An empty line is its end."""
+    for line in pipe:
+        lines.put(line)
+    lines.put(b"")
+
+
+def _follow(lines: SimpleQueue[bytes], control: Control) -> dict[str, Any] | None:
+    """Passes on the child's messages, and returns the last if it finished."""
+    stalled = 0.0
+    while stalled < STALL_SECONDS:
         control.stop_if_cancelled()
+        began = time.monotonic()
+        try:
+            line = lines.get(timeout=_TICK_SECONDS)
+        except Empty:
+            continue
+        finally:
+            stalled += min(time.monotonic() - began, _TICK_SECONDS)  # the time that a PC sleeps does not count
+        if not line.endswith(b"\n"):
+            return None
         if not line.startswith(b"{"):
             continue  # printed while Python started, before the child took the channel for itself
         message = json.loads(line)
         if "phase" in message:
+            stalled = 0
             control.progress(message["phase"], message["done"])
         elif "log" in message:
             logging.getLogger(message["log"]).log(message["level"], message["text"])
@@ -127,4 +155,7 @@ def _follow(lines: Iterable[bytes], control: Control) -> dict[str, Any] | None:
             raise getattr(errors, message["kind"])(message["error"])
         elif "result" in message:
             return message
-    return None
+    raise BuildError(
+        f"The builder made no progress for {STALL_SECONDS / 3600:g} hours, and was stopped. "
+        "Try again with smaller ranges, or run `trt-ext doctor`."
+    )

@@ -6,7 +6,6 @@ import hashlib
 import json
 import logging
 import os
-import re
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -17,8 +16,9 @@ from typing import Any
 from filelock import FileLock
 
 from ..errors import ReadError, SaveError
-from ..files import replacing
+from ..files import MALFORMED, read_json, replacing, sealed, unsealed
 from ..runtime.plugins import plugin_files
+from .archive import ID
 from .cache import EngineCache
 from .foreign.ranges import InputProfile
 from .foreign.source import Source, digest
@@ -29,7 +29,6 @@ from .toolchain import Toolchain
 
 FORMAT = 1
 _REWRITES = 1  # raise it when foreign/ changes what it makes of a graph
-_ID = re.compile(r"[0-9a-f]{12}")
 _log = logging.getLogger("trt_ext")
 
 
@@ -60,7 +59,7 @@ class OnnxCache:
         self.folder = EngineCache(folder).folder
 
     def entries(self) -> list[OnnxEntry]:
-        paths = sorted(path for path in self.folder.glob("*.plan") if _ID.fullmatch(path.stem))
+        paths = sorted(path for path in self.folder.glob("*.plan") if ID.fullmatch(path.stem))
         return list(filter(None, map(_read_entry, paths)))
 
     def serving(self, source: Source, options: Options, toolchain: Toolchain) -> list[OnnxEntry]:
@@ -86,6 +85,7 @@ class OnnxCache:
             return entry, False
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
+            EngineCache(self.folder).sweep()
             with FileLock(path.with_suffix(".lock")):
                 if (entry := _read_entry(path)) and entry.is_intact():
                     return entry, False
@@ -101,12 +101,12 @@ class OnnxCache:
                 )
                 metadata = {name: value for name, value in asdict(entry).items() if name != "path"}
                 with replacing(path.with_suffix(".source")) as draft:
-                    draft.write_text(json.dumps({"format": FORMAT, **metadata}), encoding="utf-8")
+                    draft.write_text(json.dumps(sealed({"format": FORMAT, **metadata})), encoding="utf-8")
                 return entry, True
         except OSError as error:
             raise SaveError(
                 f"The engine cannot be written to {self.folder} ({error.strerror}). "
-                "Free some space there, or choose another folder."
+                "Free some space there, check its permissions, or choose another folder."
             ) from error
 
 
@@ -118,13 +118,13 @@ def _stored(options: Options) -> dict[str, Any]:
 def _read_entry(path: Path) -> OnnxEntry | None:
     """None where a build should replace what is there."""
     try:
-        data = json.loads(path.with_suffix(".source").read_bytes())
+        data = unsealed(read_json(path.with_suffix(".source")))
         if data.pop("format") != FORMAT:
             return None
-        parts = {"toolchain": Toolchain(**data["toolchain"]), "program": Program.from_json(data["program"])}
-        return OnnxEntry(path, **data | parts)
+        data |= {"toolchain": Toolchain(**data["toolchain"]), "program": Program.from_json(data["program"])}
+        return OnnxEntry(path, **data)
     except OSError:
         return None
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+    except MALFORMED as error:
         _log.warning("The metadata of engine %s is damaged (%r). It is built again when needed.", path.stem, error)
         return None

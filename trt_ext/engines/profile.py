@@ -104,6 +104,6 @@ def typed_range(axis: str, sizes: Sequence[int]) -> Range:
         return Range(*sizes)
     for pixels in sizes:
         if pixels % PIXELS_PER_LATENT:
-            nearest = max(round(pixels / PIXELS_PER_LATENT), 1) * PIXELS_PER_LATENT
+            nearest = max((pixels + PIXELS_PER_LATENT // 2) // PIXELS_PER_LATENT, 1) * PIXELS_PER_LATENT
             raise ProfileError(f"The {axis} {pixels} is not a multiple of {PIXELS_PER_LATENT}. Try {nearest}.")
     return Range(*(pixels // PIXELS_PER_LATENT for pixels in sizes))

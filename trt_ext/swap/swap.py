@@ -15,7 +15,7 @@ from ..engines.cache import EngineCache, Entry
 from ..engines.profile import Shape
 from ..engines.program import Program
 from ..engines.toolchain import REFERENCE, Toolchain
-from ..errors import TrtExtError
+from ..errors import DamagedError, TrtExtError
 from ..networks.architecture import Design
 from ..networks.features import purpose
 from ..runtime.gpu import gpu
@@ -257,7 +257,11 @@ class Swap:
             if len(self._engines) >= _KEPT_ENGINES:
                 self._engines.pop(next(iter(self._engines))).reset()
             engine = SwapEngine(entry.path)
-            engine.load(device)
+            try:
+                engine.load(device)
+            except DamagedError:
+                self.cache.damaged.add(entry)
+                raise
         self._engines[entry] = engine
         return engine
 

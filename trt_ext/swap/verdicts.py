@@ -7,7 +7,7 @@ import logging
 
 from ..engines.cache import Entry
 from ..engines.profile import Shape
-from ..files import replacing
+from ..files import MALFORMED, read_json, replacing, sealed, unsealed
 from .check import Verdict
 
 _log = logging.getLogger("trt_ext")
@@ -20,10 +20,10 @@ def load(entry: Entry) -> Verdicts:
     """Empty where the file is missing or damaged: the checks are then made again."""
     verdicts: Verdicts = {}
     try:
-        for row in json.loads(entry.path.with_suffix(".verdicts").read_bytes()):
+        for row in map(unsealed, read_json(entry.path.with_suffix(".verdicts"))):
             verdict = Verdict(*(float(row[name]) for name in Verdict._fields if name in row))
-            verdicts.setdefault(row["conditions"], {})[Shape(*row["shape"])] = verdict
-    except (OSError, KeyError, TypeError, ValueError):
+            verdicts.setdefault(str(row["conditions"]), {})[Shape(*map(int, row["shape"]))] = verdict
+    except (OSError, *MALFORMED):
         return {}
     return verdicts
 
@@ -32,7 +32,7 @@ def store(entry: Entry, conditions: str, shape: Shape, verdict: Verdict) -> None
     verdicts = load(entry)
     verdicts.setdefault(conditions, {})[shape] = verdict
     rows = [
-        {"conditions": conditions, "shape": shape, **verdict._asdict()}
+        sealed({"conditions": conditions, "shape": shape, **verdict._asdict()})
         for conditions, by_shape in verdicts.items()
         for shape, verdict in by_shape.items()
     ]

@@ -15,7 +15,7 @@ import numpy as np
 from ..engines.cache import Entry, Weights
 from ..engines.profile import LIMITS, Profile
 from ..engines.toolchain import Toolchain
-from ..errors import ModelError
+from ..errors import CacheError, ModelError
 from ..networks.architecture import Architecture, with_features
 from ..networks.checkpoint import open_checkpoint
 from ..networks.export import export_onnx
@@ -30,6 +30,8 @@ from .host import Host
 from .preparer import Need
 from .refusals import Refusal, Refused
 from .schemas import BuildInfo, Builds, CheckpointInfo, EngineInfo, Engines, Speed
+
+_STEM_LENGTH = 60  # of an export's folder: a name may take 255 bytes, and a whole path on Windows 260 characters
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,10 @@ class Library:
 
     def revision(self) -> str:
         """Changes when an engine is added, used, checked or removed, by whomever."""
-        stamps = [(file.name, _stamp(file)) for file in sorted(self._cache.folder.glob("[!.]*"))]
+        try:
+            stamps: object = [(file.name, _stamp(file)) for file in self._cache.files() if file.name[0] != "."]
+        except CacheError as error:
+            stamps = error
         return hashlib.sha256(repr((stamps, self.controller.preparer.budget())).encode()).hexdigest()[:12]
 
     def entries(self) -> list[Entry]:
@@ -163,7 +168,7 @@ class Library:
     def export(self, checkpoint: Listed, progress: Callable[[float], None]) -> list[Path]:
         """Into a folder for each checkpoint, since a large model is two files."""
         opened = replace(open_checkpoint(checkpoint.path), architecture=self.known(checkpoint).architecture)
-        folder = self._cache.folder / "onnx" / f"{checkpoint.path.stem}-{checkpoint.id}"
+        folder = self._cache.folder / "onnx" / f"{checkpoint.path.stem[:_STEM_LENGTH]}-{checkpoint.id}"
         return export_onnx(opened, folder / "unet.onnx", "float16", progress)
 
     def _entry(self, engine_id: str) -> Entry:

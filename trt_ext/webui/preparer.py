@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ import torch
 from ..engines.cache import EngineCache, Entry
 from ..engines.profile import LIMITS, Profile, Shape
 from ..engines.toolchain import REFERENCE, Toolchain, chosen_runner
+from ..errors import CacheError
 from ..networks.architecture import Design
 from ..networks.recognise import family
 from ..swap.reasons import Reason, Why
@@ -45,6 +47,9 @@ class Preparer:
         self._add(need, Profile.default(family(need.architecture)), Urgency.COVERAGE)
 
     def record_pass(self, ran: Pass, seconds: float) -> None:
+        if ran.preparation != settings.MANUAL:
+            for need in ran.needs:
+                self._mend(need)
         if ran.preparation == settings.BACKGROUND:
             self.record({need: calls * seconds / ran.needs.total() for need, calls in ran.needs.items()})
 
@@ -72,6 +77,12 @@ class Preparer:
         gigabytes = self._host.option(settings.BUDGET)
         return gigabytes * 1e9 if isinstance(gigabytes, int | float) and gigabytes > 0 else float("inf")
 
+    def _mend(self, need: Need) -> None:
+        """A baked engine is left to the user: the host's weights may no longer be its checkpoint's."""
+        for entry in list(self._cache.damaged):
+            if (entry.architecture, entry.toolchain, entry.kind) == (need.architecture.id, need.toolchain, "shared"):
+                self._add(need, entry.profile, Urgency.COVERAGE)
+
     def _add(self, need: Need, profile: Profile, urgency: Urgency) -> Build | None:
         if self._exists(need, profile):
             return None
@@ -88,7 +99,8 @@ class Preparer:
         for entry in sorted(entries, key=lambda entry: entry.last_used):
             if excess > 0 and entry != newest and entry.kind == "shared" and entry.profile.is_fixed:
                 excess -= entry.bytes
-                self._cache.remove(entry.id)
+                with suppress(CacheError):  # another WebUI was first, or is reading it
+                    self._cache.remove(entry.id)
 
     def _short_of_memory(self) -> bool:
         import psutil  # every WebUI has it
