@@ -68,9 +68,7 @@ const trtExt = {views: {}, state: {status: null, offline: "", errors: {}, unread
         }
         const answer = await response.json();
         if (response.ok) return answer;
-        const {detail} = answer;
-        if (Array.isArray(detail)) throw new Error(detail.map(item => `${item.loc.slice(1).join(" ")}: ${item.msg}`).join("\n"));
-        throw new Error(detail || answer.errors || response.statusText);
+        throw new Error(answer.detail || answer.errors || response.statusText);
     }
 
     const page = () => document.getElementById("trt_ext_page");

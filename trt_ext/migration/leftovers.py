@@ -16,12 +16,13 @@ from typing import Any, NamedTuple
 
 from ..engines.profile import Profile, Range
 from ..errors import MigrationError, ProfileError
+from ..files import MALFORMED, read_json
 
 ENGINES_FOLDER, INDEX = "Unet-trt", "model.json"
 _EXPORTS_FOLDER = "Unet-onnx"
 _ENGINE_NAME = re.compile(r"(?P<checkpoint>.+)_[0-9a-f]{8}_cc\d+_(?P<shapes>sample=.+)\.trt")
 _EXPORT_NAME = re.compile(r"(?P<stem>(?P<unhashed>.+?)(_[0-9a-f]{8})?)\.onnx(_data)?")  # v0.1 adds the hash
-_MALFORMED = (AttributeError, IndexError, KeyError, ProfileError, TypeError, ValueError)
+_MALFORMED = (ProfileError, *MALFORMED)
 
 
 class OldEngine(NamedTuple):
@@ -90,7 +91,7 @@ def _read_index(path: Path) -> Iterator[tuple[str, OldEngine | None]]:
         return MigrationError(f"{path} {cause}. Mend it, or rename it: the engines' file names hold the same ranges.")
 
     try:
-        index = json.loads(path.read_bytes())
+        index = read_json(path)
     except OSError as error:
         raise broken(f"cannot be read ({error.strerror})") from error
     except UnicodeDecodeError as error:
@@ -98,6 +99,8 @@ def _read_index(path: Path) -> Iterator[tuple[str, OldEngine | None]]:
     except json.JSONDecodeError as error:
         where = f"{error.msg} at line {error.lineno}, column {error.colno}".replace(" at at ", " at ")
         raise broken(f"is not valid JSON ({where})" if error.doc.strip() else "is empty") from error
+    except ValueError as error:
+        raise broken(f"cannot be read ({error})") from error
     if not isinstance(index, dict) or not all(isinstance(models, dict) for models in index.values()):
         raise broken('is not the index of NVIDIA\'s extension, which begins like {"cc89": {"NAME": [')
     for checkpoint, entries in (pair for models in index.values() for pair in models.items()):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import json
 import math
+import os
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..errors import ModelError
+from ..files import read_json
 from . import diffusers_config, naming
 from .architecture import Architecture
 from .recognise import SUPPORTED, recognise
@@ -48,7 +49,7 @@ class Checkpoint:
 
 def open_checkpoint(path: Path) -> Checkpoint:
     """Recognises the UNet. Of a safetensors file, only the header is read until a weight is asked for."""
-    files = _weight_files(path) if path.is_dir() else [path]
+    files = _weight_files(path) if os.path.isdir(path) else [path]  # noqa: PTH112 (Path's can raise)
     holders = {name: file for file in map(open_tensors, files) for name in file.shapes}
     try:
         prefix = _unet_prefix(holders)
@@ -102,6 +103,6 @@ def _weight_files(folder: Path) -> list[Path]:
 
 def _read_json(path: Path) -> dict[str, Any]:
     try:
-        return dict(json.loads(path.read_bytes())) if path.exists() else {}
+        return dict(read_json(path)) if path.exists() else {}
     except (OSError, TypeError, ValueError) as error:
         raise ModelError(f"{path} is not a readable JSON object ({error}). Mend it or download it again.") from error

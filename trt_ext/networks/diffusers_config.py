@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..errors import ModelError
+from ..files import MALFORMED
 from .architecture import Architecture, Block, Layer
 from .recognise import SUPPORTED, Settings
 
@@ -56,8 +58,10 @@ def settings(config: Mapping[str, Any], keys: Mapping[str, str]) -> Settings:
                 heads[key.removesuffix(".proj_in.weight")] = int(
                     by_level[level] if isinstance(by_level, list | tuple) else by_level
                 )
-        return Settings(heads, int(config.get("norm_num_groups", 32)), float(config.get("norm_eps", 1e-5)))
-    except (IndexError, TypeError, ValueError) as error:
+        if not 0 < (epsilon := float(config.get("norm_eps", 1e-5))) < math.inf:
+            raise ValueError(epsilon)
+        return Settings(heads, int(config.get("norm_num_groups", 32)), epsilon)
+    except MALFORMED as error:
         raise ModelError(
             "Its config's attention_head_dim, norm_num_groups or norm_eps does not fit its tensors. "
             "Use the config.json that came with them."

@@ -68,7 +68,14 @@ def _open_safetensors(path: Path) -> TensorFile:
     except (SafetensorError, OSError) as error:
         raise ModelError(f"{path} is truncated or damaged ({error}). {_AGAIN}") from error
     weights = cache(lambda: safe_open(path, framework="pt"))
-    return TensorFile(shapes, lambda name: weights().get_tensor(name))
+
+    def read(name: str) -> Tensor:
+        try:
+            return weights().get_tensor(name)
+        except (SafetensorError, OSError) as error:
+            raise ModelError(f"{path} has changed or gone ({error}). Check it, and try again.") from error
+
+    return TensorFile(shapes, read)
 
 
 def _open_ckpt(path: Path) -> TensorFile:

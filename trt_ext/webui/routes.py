@@ -3,15 +3,19 @@
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Response
+from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from fastapi.routing import APIRoute
+from starlette.types import Message
 
 from ..errors import MigrationError, ModelError, ProfileError, SettingError, TrtExtError, UnavailableError
 from . import access, catalogue, schemas, units
 from .refusals import Refusal, Refused
 from .service import Service
 
+_BODY_LIMIT = 2**20
+_ERRORS = (400, 401, 403, 404, 409, 413, 415, 422, 500, 503)
 _STATUSES: dict[type, int] = {
     MigrationError: 422,
     ModelError: 422,
@@ -29,7 +33,12 @@ class _Route(APIRoute):
 
         async def answer(request: Request) -> Response:
             try:
-                return await handle(request)
+                return await handle(_limited(request))
+            except RequestValidationError as error:  # FastAPI's answer quotes the value, and fails on one like NaN
+                faults = (
+                    f"{' '.join(map(str, fault['loc'][1:])) or 'body'}: {fault['msg']}" for fault in error.errors()
+                )
+                return JSONResponse({"detail": "\n".join(faults)}, 422)
             except TrtExtError as error:
                 status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
                 return JSONResponse({"detail": str(error)}, error.status if isinstance(error, Refused) else status)
@@ -37,12 +46,27 @@ class _Route(APIRoute):
         return answer
 
 
+def _limited(request: Request) -> Request:
+    """FastAPI reads a body whole, and before it checks the login."""
+    size = 0
+
+    async def receive() -> Message:
+        nonlocal size
+        message = await request.receive()
+        size += len(message.get("body", b""))
+        if size > _BODY_LIMIT:  # FastAPI would turn any other exception into a 400
+            raise HTTPException(413, "The body is larger than 1 MiB. Send only the fields of this route.")
+        return message
+
+    return Request(request.scope, receive)
+
+
 def mount(app: FastAPI, service: Service) -> None:
     guard = Depends(access.guard(service.host))
     router = APIRouter(prefix="/tensorrt/v1", tags=["TensorRT"], dependencies=[guard], route_class=_Route)
     for add in (_add_status, _add_engines, _add_builds, _add_tasks, _add_migration):
         add(router, service)
-    app.include_router(router)
+    app.include_router(router, responses={status: {"model": schemas.Error} for status in _ERRORS})
 
 
 def _add_status(router: APIRouter, service: Service) -> None:

@@ -202,5 +202,9 @@ class MigrationInfo(BaseModel):
     bytes: int
 
 
+class Error(BaseModel):
+    detail: str = Field(description="The cause, and the next step.")
+
+
 class Removed(BaseModel):
     removed: list[str]
