@@ -10,10 +10,10 @@ import torch
 
 from ..engines.cache import Entry
 from ..engines.profile import Shape, shown
-from ..errors import TrtExtError
 from . import verdicts
 from .call import Result
 from .check import AnyCall, Verdict, check
+from .faults import FAULTS, reason_for
 from .pace import Pace
 from .reasons import Reason, Refused, Why
 
@@ -34,7 +34,7 @@ def choose(
     measure_again: bool,
     insist: bool,
 ) -> Route:
-    """`entries` fit the weights; `run` raises `Refused` or a `TrtExtError` where one cannot run.
+    """`entries` fit the weights; `run` raises one of `FAULTS` where one cannot run.
 
     With `insist`, speed does not count: the most specialised engine that passed is taken.
     """
@@ -50,12 +50,8 @@ def choose(
             # A shared engine may have failed over the weights or patches of its day, so it gets another try.
             if verdict is None or (measure_again if verdict.passed else entry.kind == "shared"):
                 verdict, measured = _checked(entry, call, run, conditions), True
-        except torch.cuda.OutOfMemoryError:
-            problems.append(Reason(Why.NO_MEMORY, "It could not be checked against PyTorch."))
-        except Refused as refusal:
-            problems.append(refusal.reason)
-        except TrtExtError as error:
-            problems.append(Reason(Why.FAILED, str(error)))
+        except FAULTS as fault:
+            problems.append(reason_for(fault, call.sample.device))
         else:
             if verdict.passed:
                 passed[entry] = verdict

@@ -23,6 +23,7 @@ from .call import Call, Result
 from .check import AnyCall, is_finite
 from .deep_features import DeepFeatures
 from .engine import SwapEngine
+from .faults import FAULTS, reason_for
 from .reasons import Reason, Refused, Why
 from .router import Route, choose, misses
 from .watch import Watch
@@ -112,10 +113,9 @@ class Swap:
                     return result
                 self.deep.clear()
                 route = Route(Reason(Why.NOT_FINITE))
-            except Refused as refusal:
-                route = self._give_up(self._key(call, host), refusal.reason)
-            except TrtExtError as error:
-                route = self._give_up(self._key(call, host), Reason(Why.FAILED, str(error)))
+            except FAULTS as fault:
+                reason = reason_for(fault, call.sample.device)
+                route = self._give_up(self._key(call, host), reason)
         self.note(route.target)
         with route.timing(call.sample.device):
             return call.on_pytorch()
@@ -156,6 +156,8 @@ class Swap:
             if route.target == Reason(Why.NO_ENGINE) and uses and isinstance(call, Call):
                 route = Route(Reason(Why.NO_FEATURE_ENGINE, f"{', '.join(uses)}."))
             self._routes[key] = route
+            if entries and isinstance(route.target, Reason):
+                self.release_memory()  # what the check took, which PyTorch may need
             self._unload_unrouted()
         return route
 

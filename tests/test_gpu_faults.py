@@ -1,0 +1,80 @@
+"""A card that runs out of memory or fails. The faults are raised where CUDA would raise them."""
+
+import pytest
+import tiny
+import torch
+from torch.overrides import TorchFunctionMode
+
+from trt_ext.cli.pytorch import Inputs
+from trt_ext.engines.reference_runner import ReferenceRunner, ReferenceSession
+from trt_ext.errors import RunError
+from trt_ext.swap.engine import SwapEngine
+from trt_ext.swap.reasons import Why
+from trt_ext.swap.weights import HostWeights
+
+FULL = torch.cuda.OutOfMemoryError("CUDA out of memory")
+ILLEGAL = RuntimeError("CUDA error: an illegal memory access was encountered\nCUDA kernel errors might be late")
+
+
+@pytest.fixture
+def unet(reference):
+    return tiny.unet()
+
+
+@pytest.fixture
+def swap(unet, tmp_path):
+    tiny.engine_for(unet, tmp_path)
+    with tiny.swapped(unet, tmp_path, "onnxruntime") as acceleration:
+        yield acceleration
+
+
+@pytest.mark.parametrize("checked", [False, True], ids=["in its check", "in mid-job"])
+@pytest.mark.parametrize(
+    ("owner", "method", "fault", "why"),
+    [
+        (ReferenceRunner, "session", FULL, Why.NO_MEMORY),
+        (ReferenceSession, "run", FULL, Why.NO_MEMORY),
+        (HostWeights, "for_shared_engine", FULL, Why.NO_MEMORY),
+        (ReferenceSession, "run", RuntimeError("CUDA error: operation failed during capture"), Why.FAILED),
+    ],
+)
+def test_pytorch_goes_on_and_only_the_next_job_tries_again(swap, unet, monkeypatch, checked, owner, method, fault, why):
+    inputs, tries, resets = Inputs.random(unet, tiny.SHAPE), [], []
+    if checked:
+        tiny.assert_on_engine(swap, unet, "onnxruntime")
+        next(iter(swap._swap._engines.values())).reset()
+
+    def fail(*arguments):
+        tries.append(1)
+        raise fault
+
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, method, fail)
+        patch.setattr(SwapEngine, "release_memory", lambda engine: resets.append(engine))
+        for _ in range(3):
+            assert torch.equal(inputs.through(unet), tiny.on_pytorch(unet, inputs))
+    assert (len(tries), swap.reason.startswith(why.value), swap._swap._engines) == (1, True, {})
+    assert resets or owner is HostWeights
+    swap._swap.refresh()
+    tiny.assert_on_engine(swap, unet, "onnxruntime")
+
+
+def test_an_error_that_poisons_cuda_asks_for_a_restart(swap, unet, monkeypatch, caplog):
+    class Card(TorchFunctionMode):
+        is_poisoned = False
+
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if self.is_poisoned and function is not torch._C._set_grad_enabled and "__get__" not in repr(function):
+                raise ILLEGAL
+            return function(*args, **kwargs or {})
+
+    def poison(*arguments):
+        Card.is_poisoned = True
+        raise ILLEGAL
+
+    tiny.assert_on_engine(swap, unet, "onnxruntime")
+    inputs = Inputs.random(unet, tiny.SHAPE)
+    monkeypatch.setattr(ReferenceSession, "run", poison)
+    with pytest.raises(RunError, match=r"illegal memory access was encountered\), and .* Restart"), Card():
+        inputs.through(unet)
+    assert "Restart" in caplog.text
