@@ -1,0 +1,75 @@
+"""Many random changes of size, batch, prompt length, LoRA and checkpoint: are the results right, and is memory flat?
+
+usage: python -m benchmarks.long_use CHECKPOINT [--changes 200] [--steps 10] [--size 512]
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import random
+import sys
+from pathlib import Path
+
+import psutil
+import torch
+
+from trt_ext.cli.pytorch import Inputs, load_unet, placement, random_unet
+from trt_ext.engines.cache import EngineCache
+from trt_ext.engines.profile import Profile, Shape
+from trt_ext.engines.toolchain import Toolchain
+from trt_ext.hosts.diffusers import Acceleration
+from trt_ext.networks.checkpoint import open_checkpoint
+from trt_ext.networks.recognise import family
+from trt_ext.swap.call import TOLERANCE, relative_error
+
+
+def memory() -> dict[str, int]:
+    """In MiB. `card` counts what TensorRT and the driver take beside torch."""
+    sizes = {"ram": psutil.Process().memory_info().rss}
+    if torch.cuda.is_available():
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info()
+        sizes |= {"torch": torch.cuda.memory_allocated(), "card": total - free}
+    return {name: size // 2**20 for name, size in sizes.items()}
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checkpoint", type=Path)
+    for name, default in (("--changes", 200), ("--steps", 10), ("--size", 512)):
+        parser.add_argument(name, type=int, default=default)
+    args, choose, toolchain = parser.parse_args(), random.Random(0).choice, Toolchain.current()
+    checkpoint, (device, dtype) = open_checkpoint(args.checkpoint), placement(toolchain.runner, "This benchmark")
+    unet, side, cache = load_unet(checkpoint, device, dtype), args.size // 8, EngineCache()
+    shape = Shape(2, side, side, 77)
+    for profile in (Profile.default(family(checkpoint.architecture)), Profile.fixed(shape)):
+        cache.build(checkpoint.architecture, profile, toolchain)
+    Inputs.random(unet, shape).through(unet)  # PyTorch's own libraries take memory too
+    before, along, worst = memory(), [], 0.0
+    with Acceleration(unet, cache, toolchain.runner, baked=False, build=False, insist=True) as swap:
+        for change in range(args.changes):
+            what = choose(["height", "batch", "tokens", "lora", "checkpoint"])
+            if what == "checkpoint":
+                unet.load_state_dict(random_unet(unet.config, change, device, dtype).state_dict(), assign=True)
+            elif what == "lora":  # merged into new tensors, as by a Forge
+                for weight in (weight for name, weight in unet.named_parameters() if "attn" in name):
+                    weight.data = weight * (1 + 0.05 * torch.randn_like(weight))
+            else:
+                sizes = {"height": (side, side + 3, side * 3 // 2), "batch": (1, 2), "tokens": (77, 154)}[what]
+                shape = shape._replace(**{what: choose(sizes)})
+            for step in range(args.steps):
+                inputs = Inputs.random(unet, shape, change * args.steps + step)
+                expected = type(unet).forward(unet, *inputs[:3], added_cond_kwargs=inputs.added).sample
+                worst = max(worst, relative_error(inputs.through(unet), expected))
+            swap.release_memory()
+            along.append(memory())
+    quarters = [along[(len(along) - 1) * quarter // 4] for quarter in range(1, 5)]
+    calls = {"engine_calls": swap.engine_calls, "pytorch_calls": swap.pytorch_calls, "worst_error": worst}
+    print(json.dumps({**calls, "mib_before": before, "mib_by_quarter": quarters, "mib_after": memory()}, indent=1))
+    sys.exit(worst > TOLERANCE or swap.pytorch_calls > 0)
+
+
+if __name__ == "__main__":
+    main()
