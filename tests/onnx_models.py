@@ -17,7 +17,7 @@ def save(path, nodes, inputs, outputs, weights=None, opset=21, **options):
 
     def values(tensors):
         return [
-            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)
+            helper.make_tensor_value_info(name, numpy_helper.from_array(np.empty(0, dtype)).data_type, shape)
             for name, (dtype, shape) in tensors.items()
         ]
 
@@ -25,7 +25,7 @@ def save(path, nodes, inputs, outputs, weights=None, opset=21, **options):
     graph = helper.make_graph(nodes, "test", values(inputs), values(outputs), stored)
     domains = [helper.make_opsetid(domain, 1) for domain in {each.domain for each in nodes} - {""}]
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset), *domains], ir_version=10)
-    onnx.save(model, path, **options)
+    onnx.save(model, str(path), **options)
     return path
 
 
@@ -57,4 +57,5 @@ def expected(path, feed):
 
 def assert_near(result, wanted, tolerance=0.005):
     """As a fraction of the largest value. The default allows for TensorRT's TF32."""
-    np.testing.assert_allclose(result, wanted, rtol=0, atol=tolerance * np.abs(wanted).max(), strict=True)
+    assert (result.shape, result.dtype) == (wanted.shape, wanted.dtype)
+    np.testing.assert_allclose(result, wanted, rtol=0, atol=tolerance * np.abs(wanted).max())

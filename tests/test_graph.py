@@ -86,6 +86,7 @@ def test_fp16_attention_holds_where_the_scores_overflow(tmp_path, cli):
     assert relative_error(torch.from_numpy(values[0]), expected) < 0.2  # near ties go either way in fp16
 
 
+@pytest.mark.skipif(onnx.IR_VERSION < 10, reason="this onnx cannot check opset 21")
 def test_an_export_has_the_documented_names_and_runs_in_polygraphy(tmp_path, cli):
     unet = tiny.unet()
     unet.save_pretrained(tmp_path / "model")

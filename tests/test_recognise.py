@@ -158,6 +158,7 @@ def test_a_config_that_changes_the_arithmetic_is_refused(change, tmp_path):
         open_checkpoint(tmp_path)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="an older torch cannot be told to pass over other objects")
 def test_a_ckpt_opens_with_what_training_left_in_it(tmp_path, monkeypatch):
     name = "pytorch_lightning.callbacks.model_checkpoint"
     callback = type("ModelCheckpoint", (), {"__module__": name})

@@ -8,7 +8,6 @@ import pytest
 import tiny
 import torch
 from onnx import numpy_helper
-from onnx.reference import ReferenceEvaluator
 from test_recognise import listing, needs_layouts
 
 from trt_ext.cli.pytorch import placement
@@ -98,12 +97,13 @@ def test_the_hosts_own_tiles(swap, vae, runner):
 @pytest.mark.parametrize("half", INPUTS)
 def test_the_fp16_graph_holds_where_pytorch_overflows(half):
     """ONNX's own evaluator, which rounds every result to fp16. ONNX Runtime would compute in fp32 on a CPU."""
+    evaluator = pytest.importorskip("onnx.reference").ReferenceEvaluator
     module, inputs = getattr(overflow(small()), half), INPUTS[half][:1, :, :16, :8]
     assert not copy.deepcopy(module).half()(inputs.half()).isfinite().all()
     design, names = recognise_vae(f"vae-{half}", module)
     weights = [numpy_helper.from_array(module.get_parameter(names[key]).half().numpy(), key) for key in names]
     (call,) = pictures.calls_of(module, design, module.forward, [inputs], {})
-    model = ReferenceEvaluator(to_model(graph_of(design, "float16"), weights))
+    model = evaluator(to_model(graph_of(design, "float16"), weights))
     (result,) = model.run(None, {"sample": call.inputs["sample"].half().numpy()})
     assert result.dtype == np.float16
     assert relative_error(call.answer([torch.tensor(result).float()]), module(inputs)) < 0.01
