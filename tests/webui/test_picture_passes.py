@@ -15,6 +15,9 @@ from trt_ext.engines.cache import EngineCache
 from trt_ext.engines.profile import Profile, Shape
 from trt_ext.engines.toolchain import Toolchain
 from trt_ext.networks.live_pictures import recognise_upscaler
+from trt_ext.swap import router, verdicts
+from trt_ext.swap.reasons import Reason, Why
+from trt_ext.swap.weights import HostWeights
 from trt_ext.webui import settings
 from trt_ext.webui.extension import JOB_ENABLED
 
@@ -185,3 +188,30 @@ def test_another_extensions_forward_is_respected(host):
     result, text = decode(host)
     assert (result.shape, text) == (LATENT.shape, "PyTorch (modified)")
     assert host.vae.decoder.forward is theirs
+
+
+def test_each_file_and_precision_is_checked(host):
+    def checks():
+        assert decode(host)[1].startswith(ENGINE)
+        return len(verdicts.load(host.extension.controller().cache.entries()[0]))
+
+    assert [checks(), checks()] == [1, 1]
+    host.vae = tiny.vae(seed=1)
+    assert checks() == 2
+    host.vae.bfloat16()
+    job(host, "vae-decoder", lambda: host.vae.decode(LATENT.bfloat16()))
+    assert sum("bfloat16" in each for each in verdicts.load(host.extension.controller().cache.entries()[0])) == 1
+
+
+def test_no_check_is_begun_without_room_for_the_weights(host, monkeypatch):
+    monkeypatch.setattr(HostWeights, "for_shared_engine", lambda *arguments: Reason(Why.NO_MEMORY))
+    monkeypatch.setattr(router, "check", lambda *arguments: pytest.fail("a check was begun"))
+    assert decode(host)[1] == "PyTorch (no memory)"
+
+
+def test_a_job_within_a_job_follows_the_cell_of_the_grid(host):
+    with host.extension.processing(SimpleNamespace(**{JOB_ENABLED: False})):
+        assert decode(host)[1] == ""
+        inner = SimpleNamespace(extra_generation_params={}, _ad_inner=True)
+        with host.extension.sampling(inner):
+            assert host.extension.controller().passes == []

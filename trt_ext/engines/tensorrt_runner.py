@@ -142,8 +142,8 @@ class TensorRtSession:
 
     def _enqueue(self, addresses: Mapping[str, int]) -> None:
         logger, stream = flavour().logger, self._runner.workspace.stream.cuda_stream
-        for context, _ in self._contexts:
-            context.set_device_memory(addresses[_SCRATCH], self._scratch_size)
+        for piece in {step.piece for step in self._program.steps}:
+            self._contexts[piece][0].set_device_memory(addresses[_SCRATCH], self._scratch_size)
         for index, step in enumerate(self._program.steps):
             context = self._contexts[step.piece][0]
             for local, name in step.names.items():

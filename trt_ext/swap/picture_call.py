@@ -13,7 +13,7 @@ from ..networks.architecture import Design, Upscaler, Vae
 from .call import TOLERANCE, relative_error
 from .reasons import unusable
 
-_BF16_TOLERANCE = 0.05  # bf16 has three bits fewer than the engine, so most of the difference is PyTorch's
+_BF16_TOLERANCE = 0.035  # bf16 has three bits fewer than the engine, so most of the difference is PyTorch's
 _PIXEL_TOLERANCE = 2 / 255
 
 

@@ -40,7 +40,7 @@ _OTHERS = {
 _log = logging.getLogger("trt_ext")
 
 Prepare = Callable[[AnyCall, Network], Reason | None]
-_Key = tuple[str, Shape, str | None]  # the architecture, the shape, and the weights where a baked engine has them
+_Key = tuple[str, Shape, str | None]  # the architecture, the shape, and the weights where they matter
 
 
 class Swap:
@@ -100,7 +100,10 @@ class Swap:
             obstacle: Reason | None = refusal.reason
         else:
             obstacle = self._admit(call, host) or (prepare(call, host) if prepare else None)
-        route = Route(obstacle) if obstacle else self.route(call, host)
+        try:
+            route = Route(obstacle) if obstacle else self.route(call, host)
+        except torch.cuda.OutOfMemoryError as fault:  # for a checksum or a copy
+            route = Route(reason_for(fault, call.sample.device))
         if isinstance(outcome := route.target, Entry):
             try:
                 if self.deep.is_on:  # not timed: the verdict is for whole steps
@@ -151,7 +154,12 @@ class Swap:
         outdated = bool(route and route.pace and route.pace.has_changed())
         if route is None or outdated:
             entries = self.fitting(call, host)
-            route = choose(entries, call, partial(self._infer, host), self._conditions(call), outdated, self._insist)
+            conditions = self._conditions(call)
+            if key[2] and not isinstance(call, Call):
+                conditions += f", {key[2]}"
+                if isinstance(shortage := self._weights.for_shared_engine(host, call), Reason):
+                    return Route(shortage)  # before a check, which would cost more than the call
+            route = choose(entries, call, partial(self._infer, host), conditions, outdated, self._insist)
             uses = purpose(self.architecture.network, self.architecture.features)
             if route.target == Reason(Why.NO_ENGINE) and uses and isinstance(call, Call):
                 route = Route(Reason(Why.NO_FEATURE_ENGINE, f"{', '.join(uses)}."))
@@ -216,9 +224,14 @@ class Swap:
         return [entry for entry in self._entries if entry.architecture == architecture]
 
     def _key(self, call: AnyCall, host: Network) -> _Key:
-        """The weights' values matter only where a baked engine could take the call."""
+        """The weights' values matter where a baked engine could take the call, and where the host may compute in more
+        than fp16: whether fp16 is enough then depends on the file.
+        """
         shape = call.shape
-        baked = [entry.fingerprint for entry in self._listed() if entry.fingerprint and not misses(entry, shape)]
+        covering = [entry for entry in self._listed() if not misses(entry, shape)]
+        if covering and not isinstance(call, Call):
+            return self.architecture.id, shape, f"{call.sample.dtype} {self._weights.fingerprint(host, call)[:12]}"
+        baked = [entry.fingerprint for entry in covering if entry.fingerprint]
         if not baked:
             return self.architecture.id, shape, None
         fingerprint = self._weights.fingerprint(host, call)

@@ -32,7 +32,7 @@ class Controller:
         self.adapter, self.cache = host.adapter(), EngineCache(host.cache_folder())
         self.preparer = Preparer(host, self.cache)
         self.swap = Swap(self.cache, chosen_runner(), self.adapter.attention, guess_passes=False)
-        self.pictures = {
+        self._pictures = {
             network: PicturePasses(network, host, self.adapter, self.cache, self.preparer, self.swap.runner)
             for network in ("vae-decoder", "vae-encoder", "upscaler")
         }
@@ -75,6 +75,12 @@ class Controller:
                 self.janitor.start()
             self.preparer.record_pass(current, time.perf_counter() - started)
 
+    @contextmanager
+    def picturing(self, network: str, module: Module, ran: Pass) -> Iterator[None]:
+        """The lock keeps other threads from the engines' stream, on which a CUDA graph may be being captured."""
+        with self._lock, self._pictures[network].running(module, ran):
+            yield
+
     def step(self) -> None:
         """Before each sampler step: a refiner may have brought another UNet."""
         self._attach()
@@ -86,7 +92,7 @@ class Controller:
             try:
                 for swap in self._swaps:
                     swap.close()
-                for passes in self.pictures.values():
+                for passes in self._pictures.values():
                     passes.switch_off()
                 self.passes = []
                 self._watch_only(())

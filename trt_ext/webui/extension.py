@@ -88,6 +88,7 @@ class Extension:
     @contextmanager
     def sampling(self, job: Any) -> Iterator[None]:
         """Around one sampling pass of `job`, the host's processing object."""
+        self._inherit(job)
         if not _is_detailing(job):
             self._parameters, self._detailed = getattr(job, "extra_generation_params", {}), Counter()
             self._parameters.pop(f"ADetailer {INFOTEXT_KEY}", None)
@@ -112,6 +113,7 @@ class Extension:
     @contextmanager
     def processing(self, job: Any) -> Iterator[None]:
         """Around the whole of `job`. ADetailer's lie within another."""
+        self._inherit(job)
         outer = self._job, self._pictured
         self._job, self._pictured = job, {}
         for _, key in _PICTURE_NETWORKS.values():  # the jobs of a grid share their dictionary
@@ -135,7 +137,7 @@ class Extension:
 
         ran = Pass(getattr(job, JOB_PREPARATION, self.host.option(settings.PREPARATION)))
         try:
-            with controller.pictures[network].running(module, ran):
+            with controller.picturing(network, module, ran):
                 yield
         finally:
             self.apply_switch(keep_builds=hasattr(job, JOB_ENABLED))
@@ -167,6 +169,12 @@ class Extension:
             self._controller.switch_off()
             if not keep_builds:
                 self._controller.preparer.queue.drop_automatic()
+
+    def _inherit(self, job: Any) -> None:
+        """ADetailer's job is a new object, but belongs to the same cell of a grid."""
+        for name in (JOB_ENABLED, JOB_PREPARATION):
+            if hasattr(self._job, name) and not hasattr(job, name):
+                setattr(job, name, getattr(self._job, name))
 
     def _report(self, job: Any, ran: Pass, caching: StepCaching) -> None:
         from .passes import summary  # imports onnx

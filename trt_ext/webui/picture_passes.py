@@ -35,15 +35,17 @@ class PicturePasses:
     ) -> None:
         self._swap = Swap(cache, runner, lambda: "its own attention", False, network)
         self._host, self._preparer, self._rules = host, preparer, pictures.rules_of(network, adapter.rules)
-        self._lock = threading.Lock()  # held throughout a pass
+        self._is_running = False
         self._job: object = None
         self._obstacles: dict[Need, Reason | None] = {}
 
     @contextmanager
     def running(self, module: Module, ran: Pass) -> Iterator[None]:
-        if not self._lock.acquire(blocking=False):  # a pass within a pass
+        """Under the controller's lock, as is `switch_off`."""
+        if self._is_running:  # a pass within a pass
             yield
             return
+        self._is_running = True
         try:
             if self._job != (job := self._host.job()):
                 self._job, self._obstacles = job, {}
@@ -54,15 +56,11 @@ class PicturePasses:
                 yield
             self._preparer.record_pass(ran, time.perf_counter() - started)
         finally:
+            self._is_running = False
             self._swap.release_memory()
-            self._lock.release()
 
     def switch_off(self) -> None:
-        if self._lock.acquire(blocking=False):
-            try:
-                self._swap.close()
-            finally:
-                self._lock.release()
+        self._swap.close()
 
     @contextmanager
     def _hooked(self, module: Module, ran: Pass) -> Iterator[None]:
