@@ -78,7 +78,7 @@ def test_a_waiting_job_gets_its_engine_despite_a_pause_or_is_told_why_not(prepar
     (tmp_path / "cache").rename(tmp_path / "moved")
     (tmp_path / "cache").touch()
     for _ in range(2):
-        assert "cannot be changed" in preparer.wait_for(need(5)).detail
+        assert "is a file" in preparer.wait_for(need(5)).detail
 
 
 def test_the_budget_evicts_the_longest_unused_fixed_shape(preparer, options):
