@@ -58,6 +58,12 @@ class WebUI:
             assert np.abs(swapped - plain).max() <= 1
         return on[0]
 
+    def assert_plain(self, plain):
+        """Nothing of an earlier job is left: a plain one is on the engine again, with the same pixels."""
+        pixels, text = self.pictures()[0]
+        assert f"UNet runner: {ENGINE}" in text and "PyTorch" not in text
+        assert np.array_equal(pixels, plain)
+
     def script(self, name, *first):
         """A script's part of a job, with its own defaults after the `first` arguments."""
         scripts = [each for each in self.ask("/sdapi/v1/script-info") if not each["is_img2img"]]

@@ -6,7 +6,7 @@ TRT_EXT_WEBUI_MODELS    Two SD 1.5 checkpoints and an inpainting one that it can
 TRT_EXT_WEBUI_LORAS     Likewise two LoRAs, a LoHa and a DoRA.
 TRT_EXT_WEBUI_DATA      A folder whose `extensions` and `models` it gets too: ADetailer with a detector that finds two
                         faces, Mikubill's ControlNet for A1111, and in models/ControlNet files for SD 1.5 whose names
-                        start with control, t2iadapter and ip-adapter. A test skips where it lacks its own.
+                        start with control, t2iadapter, ip-adapter and lllite. A test skips where it lacks its own.
 """
 
 import json
@@ -24,7 +24,8 @@ from client import MODELS, WebUI
 from trt_ext.webui import settings
 
 FOLDER, DATA = os.environ.get("TRT_EXT_WEBUI"), os.environ.get("TRT_EXT_WEBUI_DATA")
-_FOR_NEO = {"res_step": 8, "VERSION_UID": "PY313"}  # any multiple of 8, and no prompt at the start
+# Any multiple of 8, a refiner that goes by steps as in Forge, and no prompt at the start.
+_FOR_NEO = {"res_step": 8, "refiner_use_steps": True, "VERSION_UID": "PY313"}
 
 
 @pytest.fixture(scope="session")
@@ -47,9 +48,10 @@ def started(tmp_path_factory):
     environment["PYTHONUNBUFFERED"] = "1"
     with (data / "log").open("wb") as log:
         host = subprocess.Popen(command, cwd=FOLDER, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+    deadline = time.monotonic() + 600  # a Forge lives on when its server's thread has died
     try:
         while b"Startup time" not in (data / "log").read_bytes():  # an earlier request can break the start
-            assert host.poll() is None, (data / "log").read_text()
+            assert host.poll() is None and time.monotonic() < deadline, (data / "log").read_text()
             time.sleep(0.5)
         time.sleep(2)  # under --nowebui the port opens after that line
         yield WebUI(port, data / "engines", is_a1111=not Path(FOLDER, "modules_forge").exists())

@@ -1,5 +1,6 @@
 """A second extension, which patches the UNet as unknown ones do and tells what is on it."""
 
+import torch
 from modules import script_callbacks, shared
 
 
@@ -8,15 +9,52 @@ def unet():
     return (model.forge_objects.unet.model if hasattr(model, "forge_objects") else model.model).diffusion_model
 
 
-def routes(demo, app):
-    hooks = []
+class Motion(torch.nn.Module):
+    def forward(self, x):
+        return -x
 
-    @app.post("/probe/hook")
-    def hook():
-        if hooks:
-            hooks.pop().remove()
-        else:
-            hooks.append(unet().out.register_forward_hook(lambda module, arguments, result: -result))
+
+class Quantised(torch.nn.Parameter):
+    pass
+
+
+def hook():
+    return unet().out.register_forward_hook(lambda module, arguments, result: -result).remove
+
+
+def regions():
+    """Regional prompting replaces the forward of a cross-attention."""
+    attention = unet().output_blocks[-1][1].transformer_blocks[0].attn2
+    own = attention.forward
+    attention.forward = lambda *args, **kwargs: -own(*args, **kwargs)
+    return lambda: delattr(attention, "forward")
+
+
+def motion():
+    """AnimateDiff adds its modules to the UNet's blocks."""
+    block = unet().output_blocks[-1].append(Motion())
+    return lambda: delattr(block, str(len(block) - 1))
+
+
+def quantised():
+    """An nf4 or GGUF weight is of a class of its own, and its stored values are not the weight's."""
+    layer = unet().out[-1]
+    own = layer.weight
+    with torch.inference_mode(False):
+        layer.weight = Quantised(-own.detach(), requires_grad=False)
+    return lambda: setattr(layer, "weight", own)
+
+
+def routes(demo, app):
+    undos = []
+
+    @app.post("/probe/patch/{name}")
+    def patch(name: str):
+        undos.append({each.__name__: each for each in (hook, regions, motion, quantised)}[name]())
+
+    @app.post("/probe/undo")
+    def undo():
+        undos.pop()()
 
     @app.post("/probe/storage")
     def storage():

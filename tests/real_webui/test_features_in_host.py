@@ -116,11 +116,13 @@ def test_an_ip_adapter_with_a_weight_and_an_end(waiting, plain):
     )
     assert differs(pixels, waiting.pictures(on=False, steps=3)[0][0])
     assert waiting.purposes(text) == [[], ["IP-Adapter"]]
+    waiting.assert_plain(plain)
 
 
-def test_freeu(waiting, plain):
-    pixels, text = waiting.compare(**waiting.script("freeu", True, 1.5, 1.6, 0.9, 0.2))
-    assert differs(pixels, plain)
+def test_freeu(waiting):
+    size = {"width": 128, "height": 128, "steps": 2}  # the host divides by a map's range, and by the steps less one
+    pixels, text = waiting.compare(**waiting.script("freeu", True, 1.5, 1.6, 0.9, 0.2), **size)
+    assert differs(pixels, waiting.pictures(on=False, **size)[0][0])
     assert waiting.purposes(text) == [["FreeU"]]
 
 
@@ -150,7 +152,13 @@ def test_reference_only_runs_on_pytorch(webui, plain):
     reference = unit(webui, "control", 255 - plain) | {"module": "reference_only", "model": "None"}
     job = webui.script("controlnet", reference)
     webui.pictures(on=False, **job)  # the VAE's encoder draws from the global generator, as the last job left it
-    assert differs(webui.compare("PyTorch (", **job)[0], webui.pictures()[0][0])
+    assert differs(webui.compare("PyTorch (", **job)[0], plain)
+    webui.assert_plain(plain)
+
+
+def test_lllite_runs_on_pytorch(webui, plain):
+    assert differs(webui.compare("PyTorch (", **webui.script("controlnet", unit(webui, "lllite", plain)))[0], plain)
+    webui.assert_plain(plain)
 
 
 def test_adetailer_with_its_own_lora_checkpoint_and_size(webui, plain):
@@ -195,4 +203,4 @@ def test_fp8_storage_and_online_loras(webui, plain):
         store(options[key])
     assert "torch.float8_e4m3fn" in storage["types"]
     assert webui.is_a1111 or storage["unmerged"]
-    assert np.array_equal(webui.pictures()[0][0], plain)
+    webui.assert_plain(plain)

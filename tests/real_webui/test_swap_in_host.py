@@ -43,25 +43,53 @@ def test_img2img(webui, plain):
     webui.compare(route="img2img", init_images=[png(plain)], denoising_strength=0.6)
 
 
-def test_an_unknown_hook_sends_the_call_to_pytorch(webui, plain):
-    webui.ask("/probe/hook", {})
+@pytest.mark.parametrize("patch", ["hook", "regions", "motion", "quantised"])
+def test_an_unknown_patch_sends_the_call_to_pytorch(webui, plain, patch):
+    webui.ask(f"/probe/patch/{patch}", {})
     try:
         assert differs(webui.compare("PyTorch (modified)")[0], plain)
     finally:
-        webui.ask("/probe/hook", {})
-    assert np.array_equal(webui.pictures()[0][0], plain)
+        webui.ask("/probe/undo", {})
+    webui.assert_plain(plain)
 
 
-def test_a_feature_of_the_host_sends_the_call_to_pytorch(webui, plain):
-    if webui.is_a1111:
-        webui.set(hypertile_enable_unet=True)
-        assert "PyTorch (feature)" in webui.pictures()[0][1]
-        webui.set(hypertile_enable_unet=False)
+def test_token_merging_runs_on_pytorch(webui, plain):
     try:
-        assert "UNet runner: PyTorch (" in webui.pictures(override_settings={"token_merging_ratio": 0.5})[0][1]
+        assert differs(webui.compare("PyTorch (", override_settings={"token_merging_ratio": 0.5})[0], plain)
     finally:
         webui.set(token_merging_ratio=0)
-    assert np.array_equal(webui.pictures()[0][0], plain)
+    webui.assert_plain(plain)
+
+
+def test_hypertile_in_a1111_runs_on_pytorch(webui, plain):
+    if not webui.is_a1111:
+        pytest.skip("the setting is A1111's")
+    webui.set(hypertile_enable_unet=True)
+    try:
+        webui.compare("PyTorch (feature)")
+    finally:
+        webui.set(hypertile_enable_unet=False)
+    webui.assert_plain(plain)
+
+
+def test_a_hypernetwork_runs_on_pytorch(webui, plain):
+    if not webui.is_a1111:
+        pytest.skip("the Forges apply no hypernetworks")
+    made = {"name": "net", "enable_sizes": [320, 768], "layer_structure": "1,2,1", "weight_init": "KaimingNormal"}
+    webui.ask("/sdapi/v1/create/hypernetwork", {**made, "overwrite_old": True, "activation_func": "linear"})
+    assert differs(webui.compare("PyTorch (feature)", prompt="a cat<hypernet:net:1>")[0], plain)
+    webui.assert_plain(plain)
+
+
+def test_an_sd_unet_setting_left_by_nvidias_extension_changes_nothing(webui, plain):
+    if "sd_unet" not in webui.ask("/sdapi/v1/options"):
+        pytest.skip("this host has no SD Unet setting")
+    webui.set(sd_unet=f"[TRT] {MODELS[0]}")
+    try:
+        webui.assert_plain(plain)
+        assert webui.ask("/sdapi/v1/options")["sd_unet"] == f"[TRT] {MODELS[0]}"
+    finally:
+        webui.set(sd_unet="Automatic")
 
 
 def test_an_unmerged_lora_in_a1111_runs_on_pytorch(webui, plain):
@@ -72,7 +100,7 @@ def test_an_unmerged_lora_in_a1111_runs_on_pytorch(webui, plain):
         assert differs(webui.compare("PyTorch (feature)", prompt=f"a cat <lora:{LORAS[0]}:1>")[0], plain)
     finally:
         webui.set(lora_functional=False)
-    assert np.array_equal(webui.pictures()[0][0], plain)
+    webui.assert_plain(plain)
 
 
 def test_switched_off_it_leaves_no_trace(webui):
@@ -115,16 +143,14 @@ def test_a_size_past_the_profile_runs_on_pytorch(webui):
 @pytest.mark.skipif("--nowebui" in os.environ.get("TRT_EXT_WEBUI_COMMAND", ""), reason="there is no UI")
 def test_reload_ui_leaves_one_working_swap(webui, plain):
     webui.reload()
-    pixels, text = webui.pictures()[0]
-    assert np.array_equal(pixels, plain)
-    assert f"UNet runner: {ENGINE}" in text
-    assert "PyTorch" not in text
+    webui.assert_plain(plain)
 
 
 def test_a_refiner_and_another_checkpoint_use_the_same_engine(webui, plain):
-    refined, _ = webui.compare(refiner_checkpoint=f"{MODELS[1]}.safetensors", refiner_switch_at=0.4, steps=3)
+    # It has to take over at the second step, since the last does not show.
+    refined, _ = webui.compare(refiner_checkpoint=f"{MODELS[1]}.safetensors", refiner_switch_at=0.3, steps=3)
     assert differs(refined, webui.pictures(steps=3)[0][0])
-    assert np.array_equal(webui.pictures()[0][0], plain)
+    webui.assert_plain(plain)
 
 
 def test_a_job_can_wait_for_the_engine_of_an_inpainting_model(webui, plain):
