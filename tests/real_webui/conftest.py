@@ -24,6 +24,7 @@ from client import MODELS, WebUI
 from trt_ext.webui import settings
 
 FOLDER, DATA = os.environ.get("TRT_EXT_WEBUI"), os.environ.get("TRT_EXT_WEBUI_DATA")
+_NO_DOWNLOAD = {"live_previews_enable": False}  # reForge would fetch a model for them
 # Any multiple of 8, a refiner that goes by steps as in Forge, and no prompt at the start.
 _FOR_NEO = {"res_step": 8, "refiner_use_steps": True, "VERSION_UID": "PY313"}
 
@@ -39,7 +40,8 @@ def started(tmp_path_factory):
     for item in (*Path(DATA).glob("extensions/*"), *Path(DATA).glob("models/*")) if DATA else ():
         (data / item.parent.name).mkdir(exist_ok=True)
         (data / item.parent.name / item.name).symlink_to(item.resolve(), target_is_directory=True)
-    (data / "config.json").write_text(json.dumps({"sd_model_checkpoint": f"{MODELS[0]}.safetensors", **_FOR_NEO}))
+    options = {"sd_model_checkpoint": f"{MODELS[0]}.safetensors", **_NO_DOWNLOAD, **_FOR_NEO}
+    (data / "config.json").write_text(json.dumps(options))
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = shlex.split(os.environ.get("TRT_EXT_WEBUI_COMMAND", "python launch.py"))

@@ -1,7 +1,7 @@
 """A second extension, which patches the UNet as unknown ones do and tells what is on it."""
 
 import torch
-from modules import script_callbacks, shared
+from modules import devices, script_callbacks, shared
 
 
 def unet():
@@ -45,12 +45,26 @@ def quantised():
     return lambda: setattr(layer, "weight", own)
 
 
+def exact():
+    """With fp8 storage A1111 computes in bf16 on a CPU, and on leaving it rounds its noise schedule for good."""
+    model, autocast = shared.sd_model, devices.autocast
+    schedule = {name: value.clone() for name, value in model.named_buffers(recurse=False)}
+    devices.autocast = lambda disable=False: devices.manual_cast(torch.float32)
+
+    def undo():
+        devices.autocast = autocast
+        for name, value in {**schedule, "alphas_cumprod_original": schedule["alphas_cumprod"]}.items():
+            setattr(model, name, value)
+
+    return undo
+
+
 def routes(demo, app):
     undos = []
 
     @app.post("/probe/patch/{name}")
     def patch(name: str):
-        undos.append({each.__name__: each for each in (hook, regions, motion, quantised)}[name]())
+        undos.append({each.__name__: each for each in (hook, regions, motion, quantised, exact)}[name]())
 
     @app.post("/probe/undo")
     def undo():
@@ -67,6 +81,12 @@ def routes(demo, app):
         from modules_forge import main_entry
 
         main_entry.refresh_model_loading_parameters()
+
+    @app.post("/probe/tidy")
+    def tidy():
+        """Mikubill's extension leaves the UNet's own method behind as an attribute."""
+        if getattr(unet().forward, "__func__", None) is type(unet()).forward:
+            vars(unet()).pop("forward", None)
 
     @app.post("/probe/traces")
     def traces():

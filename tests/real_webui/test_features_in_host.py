@@ -194,6 +194,8 @@ def test_fp8_storage_and_online_loras(webui, plain):
         if not webui.is_a1111:
             webui.ask("/probe/apply-storage", {})
 
+    if webui.is_a1111:
+        webui.ask("/probe/patch/exact", {})
     store("Enable" if webui.is_a1111 else "float8-e4m3fn (fp16 LoRA)")
     try:
         pixels, _ = webui.compare(prompt=lora(a=1))
@@ -201,6 +203,8 @@ def test_fp8_storage_and_online_loras(webui, plain):
         assert differs(pixels, webui.compare()[0])
     finally:
         store(options[key])
+        if webui.is_a1111:
+            webui.ask("/probe/undo", {})
     assert "torch.float8_e4m3fn" in storage["types"]
     assert webui.is_a1111 or storage["unmerged"]
     webui.assert_plain(plain)

@@ -55,9 +55,10 @@ def test_an_unknown_patch_sends_the_call_to_pytorch(webui, plain, patch):
 
 def test_token_merging_runs_on_pytorch(webui, plain):
     try:
-        assert differs(webui.compare("PyTorch (", override_settings={"token_merging_ratio": 0.5})[0], plain)
+        pixels, _ = webui.compare("PyTorch (", override_settings={"token_merging_ratio": 0.75})
     finally:
         webui.set(token_merging_ratio=0)
+    assert np.abs(pixels - plain).max() > 1  # its effect is slight, but the comparison would notice its loss
     webui.assert_plain(plain)
 
 
@@ -104,6 +105,7 @@ def test_an_unmerged_lora_in_a1111_runs_on_pytorch(webui, plain):
 
 
 def test_switched_off_it_leaves_no_trace(webui):
+    webui.ask("/probe/tidy", {})
     webui.pictures()
     assert "forward" not in webui.ask("/probe/traces", {})
     webui.set(**{settings.ENABLED: False})
