@@ -145,7 +145,8 @@ def test_perturbed_attention_leaves_the_main_call_on_the_engine(webui):
 
 @pytest.mark.parametrize("script", ["selfattentionguidance", "kohya hrfix", "hypertile integrated"])
 def test_another_patch_runs_on_pytorch(webui, script):
-    webui.compare("PyTorch (feature)", **webui.script(script, True))
+    size = {"width": 128, "height": 128}  # reForge's self-attention guidance fails on a middle block of one pixel
+    webui.compare("PyTorch (feature)", **webui.script(script, True), **size)
 
 
 def test_reference_only_runs_on_pytorch(webui, plain):
