@@ -1,6 +1,7 @@
 """A second extension, which patches the UNet as unknown ones do and tells what is on it."""
 
-from modules import script_callbacks, shared
+import torch
+from modules import devices, script_callbacks, shared
 
 
 def unet():
@@ -8,15 +9,66 @@ def unet():
     return (model.forge_objects.unet.model if hasattr(model, "forge_objects") else model.model).diffusion_model
 
 
-def routes(demo, app):
-    hooks = []
+class Motion(torch.nn.Module):
+    def forward(self, x):
+        return -x
 
-    @app.post("/probe/hook")
-    def hook():
-        if hooks:
-            hooks.pop().remove()
-        else:
-            hooks.append(unet().out.register_forward_hook(lambda module, arguments, result: -result))
+
+class Quantised(torch.nn.Parameter):
+    pass
+
+
+def hook():
+    return unet().out.register_forward_hook(lambda module, arguments, result: -result).remove
+
+
+def regions():
+    """Regional prompting replaces the forward of a cross-attention."""
+    attention = unet().output_blocks[-1][1].transformer_blocks[0].attn2
+    own = attention.forward
+    attention.forward = lambda *args, **kwargs: -own(*args, **kwargs)
+    return lambda: delattr(attention, "forward")
+
+
+def motion():
+    """AnimateDiff adds its modules to the UNet's blocks."""
+    block = unet().output_blocks[-1].append(Motion())
+    return lambda: delattr(block, str(len(block) - 1))
+
+
+def quantised():
+    """An nf4 or GGUF weight is of a class of its own, and its stored values are not the weight's."""
+    layer = unet().out[-1]
+    own = layer.weight
+    with torch.inference_mode(False):
+        layer.weight = Quantised(-own.detach(), requires_grad=False)
+    return lambda: setattr(layer, "weight", own)
+
+
+def exact():
+    """With fp8 storage A1111 computes in bf16 on a CPU, and on leaving it rounds its noise schedule for good."""
+    model, autocast = shared.sd_model, devices.autocast
+    schedule = {name: value.clone() for name, value in model.named_buffers(recurse=False)}
+    devices.autocast = lambda disable=False: devices.manual_cast(torch.float32)
+
+    def undo():
+        devices.autocast = autocast
+        for name, value in {**schedule, "alphas_cumprod_original": schedule["alphas_cumprod"]}.items():
+            setattr(model, name, value)
+
+    return undo
+
+
+def routes(demo, app):
+    undos = []
+
+    @app.post("/probe/patch/{name}")
+    def patch(name: str):
+        undos.append({each.__name__: each for each in (hook, regions, motion, quantised, exact)}[name]())
+
+    @app.post("/probe/undo")
+    def undo():
+        undos.pop()()
 
     @app.post("/probe/storage")
     def storage():
@@ -29,6 +81,12 @@ def routes(demo, app):
         from modules_forge import main_entry
 
         main_entry.refresh_model_loading_parameters()
+
+    @app.post("/probe/tidy")
+    def tidy():
+        """Mikubill's extension leaves the UNet's own method behind as an attribute."""
+        if getattr(unet().forward, "__func__", None) is type(unet()).forward:
+            vars(unet()).pop("forward", None)
 
     @app.post("/probe/traces")
     def traces():
