@@ -52,4 +52,4 @@ def test_an_infotext_restores_it(webui, cached):
     webui.set(**{INTERVAL: 1})
     assert np.array_equal(webui.pictures(infotext=text, steps=4)[0][0], pixels)
     assert webui.ask("/tensorrt/v1/step-caching", {"interval": 3})["interval"] == 3
-    assert webui.ask("/sdapi/v1/options")[INTERVAL] == 3
+    assert webui.ask("/tensorrt/v1/status")["step_caching"]["interval"] == 3
