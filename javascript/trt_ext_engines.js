@@ -6,7 +6,7 @@
     const hasPrompt = family => family !== "vae" && family !== "upscaler";
     trtExt.extent = ({family, ranges}) => (hasPrompt(family) ? covers : pixels)(ranges);
 
-    trtExt.kind = ({family, purpose, baked_from: name}) => {
+    trtExt.kind = ({family, purpose = [], baked_from: name}) => {
         const words = {
             "ControlNet model": t("ControlNet model"), "Tiling": t("Tiling"),
             "VAE decoder": t("VAE decoder"), "VAE encoder": t("VAE encoder"), "Upscaler": t("Upscaler"),
