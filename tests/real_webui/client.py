@@ -55,7 +55,8 @@ class WebUI:
             assert "UNet runner" not in plain_text
             assert ran != ENGINE or "PyTorch" not in text
             assert plain.std() > 10
-            assert np.abs(swapped - plain).max() <= 1
+            error = np.abs(swapped - plain)
+            assert error.max() <= 1, f"they differ by up to {error.max()}, and by {error.mean():.2f} on average"
         return on[0]
 
     def assert_plain(self, plain):
