@@ -47,7 +47,7 @@ class WebUI:
         ]
         return list(zip(images, json.loads(answer["info"])["infotexts"], strict=False))
 
-    def compare(self, ran=ENGINE, **job):
+    def compare(self, ran=ENGINE, levels=1, **job):
         """The swap goes first, so that it cannot profit from what PyTorch's run has merged or loaded."""
         on, off = self.pictures(True, **job), self.pictures(False, **job)
         for (swapped, text), (plain, plain_text) in zip(on, off, strict=True):
@@ -56,7 +56,7 @@ class WebUI:
             assert ran != ENGINE or "PyTorch" not in text
             assert plain.std() > 10
             error = np.abs(swapped - plain)
-            assert error.max() <= 1, f"they differ by up to {error.max()}, and by {error.mean():.2f} on average"
+            assert error.max() <= levels, f"they differ by up to {error.max()}, and by {error.mean():.2f} on average"
         return on[0]
 
     def assert_plain(self, plain):

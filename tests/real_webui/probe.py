@@ -1,7 +1,7 @@
 """A second extension, which patches the UNet as unknown ones do and tells what is on it."""
 
 import torch
-from modules import devices, script_callbacks, shared
+from modules import devices, infotext_utils, script_callbacks, shared
 
 
 def unet():
@@ -65,6 +65,13 @@ def routes(demo, app):
     @app.post("/probe/patch/{name}")
     def patch(name: str):
         undos.append({each.__name__: each for each in (hook, regions, motion, quantised, exact)}[name]())
+
+    @app.post("/probe/paste")
+    def paste(body: dict):
+        """The settings that the page overrides for a pasted infotext."""
+        parameters = infotext_utils.parse_generation_parameters(body["text"])
+        script_callbacks.infotext_pasted_callback(body["text"], parameters)
+        return {key: value for _, key, value in infotext_utils.get_override_settings(parameters)}
 
     @app.post("/probe/undo")
     def undo():

@@ -175,7 +175,7 @@ def test_adetailer_with_its_own_lora_checkpoint_and_size(webui, plain):
     job = webui.script("adetailer", True, False, own)
     calls = sum(webui.ask("/tensorrt/v1/status")["calls"].values())
     webui.pictures(on=False, **job)  # the VAE's encoder draws from the global generator, as the last job left it
-    pixels, text = webui.compare(**job)
+    pixels, text = webui.compare(levels=2, **job)  # each face starts from a picture that was rounded to 8 bits
     assert differs(pixels, plain)
     assert f"ADetailer UNet runner: {ENGINE}" in text
     assert sum(webui.ask("/tensorrt/v1/status")["calls"].values()) >= calls + 3

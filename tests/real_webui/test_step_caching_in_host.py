@@ -47,9 +47,8 @@ def test_a_second_order_sampler_and_a_hires_pass(cached):
     assert "Hires Cached calls: 2" in text
 
 
-def test_an_infotext_restores_it(webui, cached):
-    pixels, text = cached()
-    webui.set(**{INTERVAL: 1})
-    assert np.array_equal(webui.pictures(infotext=text, steps=4)[0][0], pixels)
-    assert webui.ask("/tensorrt/v1/step-caching", {"interval": 3})["interval"] == 3
-    assert webui.ask("/tensorrt/v1/status")["step_caching"]["interval"] == 3
+def test_a_pasted_infotext_restores_it_or_switches_it_off(webui, cached):
+    with_it, without = cached()[1], cached(1)[1]
+    assert webui.ask("/probe/paste", {"text": with_it})[INTERVAL] == 2
+    webui.ask("/tensorrt/v1/step-caching", {"interval": 3})
+    assert webui.ask("/probe/paste", {"text": without})[INTERVAL] == 1

@@ -17,6 +17,8 @@ from .faults import FAULTS, reason_for
 from .pace import Pace
 from .reasons import Reason, Refused, Why
 
+_SPOKEN = {"tokens": "number of tokens"}
+
 
 class Route(NamedTuple):
     target: Entry | Reason
@@ -94,7 +96,7 @@ def _not_covered(entries: Sequence[Entry], shape: Shape) -> Reason:
         return Reason(Why.NO_ENGINE)
     nearest = min(entries, key=lambda entry: (entry.profile.is_fixed, len(misses(entry, shape))))
     gaps = [
-        f"{axis} is {shown(axis, getattr(shape, axis))}, and the nearest engine takes {nearest.profile.span(axis)}"
+        f"{_SPOKEN.get(axis, axis)} is {shown(axis, getattr(shape, axis))}, and the nearest engine takes {nearest.profile.span(axis)}"
         for axis in misses(nearest, shape)
     ]
     return Reason(Why.NOT_COVERED, f"The {'; the '.join(gaps)}.")
