@@ -96,7 +96,8 @@ def _not_covered(entries: Sequence[Entry], shape: Shape) -> Reason:
         return Reason(Why.NO_ENGINE)
     nearest = min(entries, key=lambda entry: (entry.profile.is_fixed, len(misses(entry, shape))))
     gaps = [
-        f"{_SPOKEN.get(axis, axis)} is {shown(axis, getattr(shape, axis))}, and the nearest engine takes {nearest.profile.span(axis)}"
+        f"{_SPOKEN.get(axis, axis)} is {shown(axis, getattr(shape, axis))}, "
+        f"and the nearest engine takes {nearest.profile.span(axis)}"
         for axis in misses(nearest, shape)
     ]
     return Reason(Why.NOT_COVERED, f"The {'; the '.join(gaps)}.")
