@@ -35,6 +35,15 @@ def test_engines_match_fp32_pytorch(family, fixed, baked, tmp_path):
 
 
 @pytest.mark.parametrize("family", CONFIGS)
+def test_one_engine_for_a_size_takes_prompts_of_any_length(family, tmp_path):
+    unet, usual = tiny.unet(CONFIGS[family], runner="tensorrt"), DEFAULTS[family].corners[1]
+    tiny.engine_for(unet, tmp_path, Profile.any_prompt(usual), "tensorrt")
+    with tiny.swapped(unet, tmp_path, "tensorrt") as swap:
+        for tokens in (77, 231, 1540):
+            tiny.assert_on_engine(swap, unet, "tensorrt", usual._replace(tokens=tokens))
+
+
+@pytest.mark.parametrize("family", CONFIGS)
 def test_a_second_checkpoint_needs_no_build_and_the_first_comes_back_exactly(family, tmp_path):
     unet = tiny.unet(CONFIGS[family], runner="tensorrt")
     inputs = Inputs.random(unet, DEFAULTS[family].corners[1])

@@ -20,8 +20,8 @@ from trt_ext.webui.preparer import Need, Preparer
 ARCHITECTURE, TOOLCHAIN = recognise_module(tiny.unet()).architecture, Toolchain("onnxruntime")
 
 
-def need(side):
-    return Need(ARCHITECTURE, TOOLCHAIN, tiny.SHAPE._replace(height=side))
+def need(side, tokens=77):
+    return Need(ARCHITECTURE, TOOLCHAIN, tiny.SHAPE._replace(height=side, tokens=tokens))
 
 
 def finish(queue):
@@ -53,6 +53,19 @@ def test_coverage_comes_first_then_repeated_shapes_by_the_time_spent_on_them(pre
     finish(preparer.queue)
     profiles = [entry.profile for entry in EngineCache().entries()]
     assert profiles == [Profile.default("unet"), Profile.fixed(need(5).shape), Profile.fixed(need(4).shape)]
+
+
+def test_prompts_of_changing_length_share_one_engine_also_after_a_restart(preparer):
+    preparer.record({need(4, 154): 1, need(4, 77): 1})
+    assert preparer.queue.builds() == []
+    for tokens in (231, 231, 1540):
+        preparer.record({need(4, tokens): 1})
+    finish(preparer.queue)
+    assert [entry.profile for entry in EngineCache().entries()] == [Profile.any_prompt(need(4).shape)]
+    restarted = Preparer(preparer._host, EngineCache())
+    for _ in range(2):
+        restarted.record({need(4, 308): 1})
+    assert restarted.queue.builds() == []
 
 
 def test_a_cancelled_build_is_not_queued_again_by_itself(preparer):

@@ -18,7 +18,9 @@ def test_images_become_rows_and_tokens_become_chunks():
     assert (ranges.width.opt, ranges.height.opt, ranges.images.opt, ranges.tokens.opt) == (832, 1216, 2, 75)
     ranges.tokens.max = 76
     profile = units.to_profile(ranges)
-    assert (profile.batch, profile.tokens) == (Range(2, 4, 4), Range(77, 77, 154))
+    assert (profile.batch, profile.tokens) == (Range(4, 4, 4), Range(77, 77, 154))
+    ranges.width.max = 896
+    assert units.to_profile(ranges).batch == Range(2, 4, 4)  # without guidance too
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ from .contenders import Step
 from .pytorch import Inputs, fp32_result, load_unet, placement
 from .report import Report, table
 
-_OURS = ("fixed", "dynamic", "baked", "baked-dynamic")
+_OURS = ("fixed", "any-prompt", "dynamic", "baked", "baked-dynamic")
 _PEERS = ("eager", "cuda-graph", "compile")
 _WARM_UP = 4
 
@@ -65,7 +65,7 @@ def run(args: argparse.Namespace) -> Report:
             try:
                 if name in _OURS:
                     cache = EngineCache(Path(folder) / name)
-                    profile = _dynamic(kind, shape) if name.endswith("dynamic") else Profile.fixed(shape)
+                    profile = _profile(name, kind, shape)
                     row["runner"], started = toolchain.runner, time.perf_counter()
                     row["bytes"] = build(cache, checkpoint, profile, baked=name.startswith("baked")).bytes
                     row["build_seconds"] = time.perf_counter() - started
@@ -93,8 +93,10 @@ def run(args: argparse.Namespace) -> Report:
     return Report(data, _text(data), ok=all(name in results for name in ("eager", *args.engines)))
 
 
-def _dynamic(kind: str, shape: Shape) -> Profile:
-    """The default profile, widened to the shape if need be."""
+def _profile(name: str, kind: str, shape: Shape) -> Profile:
+    """A dynamic one is the default, widened to the shape if need be."""
+    if not name.endswith("dynamic"):
+        return Profile.any_prompt(shape) if name == "any-prompt" else Profile.fixed(shape)
     low, best, high = Profile.default(kind).corners
     return Profile(*map(Range, map(min, low, shape), best, map(max, high, shape)))
 

@@ -8,7 +8,7 @@ that takes none).
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ..errors import ProfileError
@@ -38,6 +38,9 @@ class Range(NamedTuple):
     max: int
 
 
+_PROMPTS = Range(77, 77, 1540)
+
+
 @dataclass(frozen=True)
 class Profile:
     batch: Range
@@ -63,11 +66,16 @@ class Profile:
         return cls(*(Range(size, size, size) for size in shape))
 
     @classmethod
+    def any_prompt(cls, shape: Shape) -> Profile:
+        """Fixed, but for the prompt's length."""
+        return replace(cls.fixed(shape), tokens=_PROMPTS).with_tokens(shape.tokens)
+
+    @classmethod
     def default(cls, family: str) -> Profile:
         """Reaches a 2x hires pass of the family's usual sizes, and 20 chunks of prompt."""
         usual, largest = {"sd2": (96, 256), "sdxl": (128, 320), "sdxl-refiner": (128, 320)}.get(family, (64, 256))
         side = Range(8, usual, largest)
-        return cls(Range(1, 2, 8), side, side, Range(77, 77, 1540))
+        return cls(Range(1, 2, 8), side, side, _PROMPTS)
 
     @property
     def corners(self) -> tuple[Shape, Shape, Shape]:
@@ -78,6 +86,16 @@ class Profile:
     @property
     def is_fixed(self) -> bool:
         return len(set(self.corners)) == 1
+
+    @property
+    def has_one_size(self) -> bool:
+        """Whether at most the prompt's length varies."""
+        return all(sizes.min == sizes.max for sizes in (self.batch, self.height, self.width))
+
+    def with_tokens(self, tokens: int) -> Profile:
+        """Widened, if need be, to take a prompt of that length."""
+        low, best, high = self.tokens
+        return replace(self, tokens=Range(min(low, tokens), best, max(high, tokens)))
 
     def misses(self, shape: Shape) -> list[str]:
         """The axes along which `shape` lies outside."""

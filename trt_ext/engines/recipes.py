@@ -37,6 +37,8 @@ class GraphRecipe:
     def write(self, path: Path, progress: Progress) -> None:
         progress("graph", 0)
         graph = graph_of(self.architecture, self.toolchain.dtype)
+        if self.profile.has_one_size and not self.profile.is_fixed:
+            graph.open_seams()  # one dynamic input gets a whole piece slower kernels
         parts = list(pieces.cut(graph))
 
         def weight(key: str) -> np.ndarray:

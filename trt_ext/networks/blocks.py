@@ -96,33 +96,38 @@ class Blocks:
         h = nn.group_norm(g, nn.channels_first(g, x.value), f"{key}.norm", channels, self.arch.groups, 1e-6)
         h = g.cut(project(g, nn.channels_last(g, h), f"{key}.proj_in", channels, channels), x.shape)
         for index in range(layer.depth):
-            h = g.cut(self.transformer_block(h, f"{key}.transformer_blocks.{index}", channels, layer.heads), x.shape)
+            block = f"{key}.transformer_blocks.{index}"
+            h = g.cut(self.transformer_block(replace(x, value=h), block, layer.heads), x.shape)
         h = g.op("Add", project(g, h, f"{key}.proj_out", channels, channels), x.value)
         return replace(x, value=g.cut(h, x.shape))
 
-    def transformer_block(self, x: str, key: str, channels: int, heads: int) -> str:
-        g = self.g
+    def transformer_block(self, x: Map, key: str, heads: int) -> str:
+        g, channels = self.g, x.channels
+        h = g.op("Reshape", x.value, g.ints(0, -1, channels))
+        flat = (BATCH, Dim("pixels", x.level), channels)
 
-        def attend(name: str, queries: str, source: str, source_channels: int) -> str:
-            q = nn.linear(g, queries, f"{key}.{name}.to_q", channels, channels, bias=False)
-            k = nn.linear(g, source, f"{key}.{name}.to_k", source_channels, channels, bias=False)
-            v = nn.linear(g, source, f"{key}.{name}.to_v", source_channels, channels, bias=False)
-            h = nn.attention(g, q, k, v, channels, heads)
-            if name == "attn2":
-                for image_keys, image_values in self.image_prompts.get(key, ()):
-                    h = g.op("Add", h, nn.attention(g, q, image_keys, image_values, channels, heads))
-            elif key in self.arch.features.perturbed:
-                h = g.op("Where", g.op("Greater", PERTURBED, g.constant(0.5)), v, h)
-            return nn.linear(g, h, f"{key}.{name}.to_out.0", channels, channels)
+        def project(x: str, name: str, inputs: int = channels) -> str:
+            return nn.linear(g, x, f"{key}.{name}", inputs, channels, bias="to_out" in name)
 
-        h = g.op("Reshape", x, g.ints(0, -1, channels))  # [batch, pixels, channels]
         normed = nn.layer_norm(g, h, f"{key}.norm1", channels)
-        h = g.op("Add", attend("attn1", normed, normed, channels), h)
-        normed = nn.layer_norm(g, h, f"{key}.norm2", channels)
-        h = g.op("Add", attend("attn2", normed, self.context, self.arch.context_channels), h)
+        q, k, v = (project(normed, f"attn1.to_{name}") for name in "qkv")
+        attended = nn.attention(g, q, k, v, channels, heads)
+        if key in self.arch.features.perturbed:
+            attended = g.op("Where", g.op("Greater", PERTURBED, g.constant(0.5)), v, attended)
+        h = g.op("Add", project(attended, "attn1.to_out.0"), h)
+
+        q = project(nn.layer_norm(g, h, f"{key}.norm2", channels), "attn2.to_q")
+        g.seam(flat, h, q)
+        k, v = (project(self.context, f"attn2.to_{name}", self.arch.context_channels) for name in "kv")
+        attended = nn.attention(g, q, k, v, channels, heads)
+        g.seam(flat, attended)
+        for k, v in self.image_prompts.get(key, ()):
+            attended = g.op("Add", attended, nn.attention(g, q, k, v, channels, heads))
+        h = g.op("Add", project(attended, "attn2.to_out.0"), h)
+
         normed = nn.layer_norm(g, h, f"{key}.norm3", channels)
         h = g.op("Add", self.feed_forward(normed, f"{key}.ff.net", channels), h)
-        return g.op("Reshape", h, g.op("Shape", x))
+        return g.op("Reshape", h, g.op("Shape", x.value))
 
     def feed_forward(self, x: str, key: str, channels: int) -> str:
         """Each half gets its bias after the split. Given a constant one before, TensorRT for RTX drops the gate's."""

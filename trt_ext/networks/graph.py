@@ -12,7 +12,7 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Dim:
-    """A size that varies between calls: batch, tokens, or the latent's height or width after some halvings."""
+    """A size that varies between calls: batch, tokens, or a map's height, width or pixels after some halvings."""
 
     axis: str
     halvings: int = 0  # below 0, doublings
@@ -23,6 +23,8 @@ class Dim:
         return f"{self.axis}_{2**self.halvings}" if self.halvings else self.axis
 
     def size(self, axes: Mapping[str, int]) -> int:
+        if self.axis == "pixels":
+            return math.prod(Dim(side, self.halvings).size(axes) for side in ("height", "width"))
         return math.ceil(axes[self.axis] / 2**self.halvings)  # a stride-2 convolution rounds up
 
 
@@ -56,6 +58,7 @@ class Graph:
     types: dict[str, TensorType] = field(default_factory=dict)
     constants: dict[str, np.ndarray] = field(default_factory=dict)
     cuts: list[int] = field(default_factory=list)
+    seams: dict[int, dict[str, TensorType]] = field(default_factory=dict)  # with the values that cross each
 
     def input(self, name: str, shape: Shape, dtype: str | None = None) -> str:
         self.inputs.append(name)
@@ -95,6 +98,15 @@ class Graph:
         self.keep(value, shape)
         self.end_piece()
         return value
+
+    def seam(self, shape: Shape, *crossing: str) -> None:
+        """Marks where work on the prompt begins or ends. It is a cut only after `open_seams`."""
+        self.seams[len(self.nodes)] = dict.fromkeys(crossing, TensorType(self.dtype, shape))
+
+    def open_seams(self) -> None:
+        for crossing in self.seams.values():
+            self.types |= crossing
+        self.cuts = sorted({*self.cuts, *self.seams})
 
     def output(self, name: str, value: str, shape: Shape) -> None:
         self.nodes.append(Node("Identity", (value,), name, {}))

@@ -63,7 +63,7 @@ def choose(
     if not passed:
         return Route(problems[0])
     if insist:
-        return Route(min(passed, key=lambda entry: (entry.kind != "baked", not entry.profile.is_fixed)))
+        return Route(max(passed, key=_specialisation))
     return _fastest(passed, measured)
 
 
@@ -71,6 +71,10 @@ def misses(entry: Entry, shape: Shape) -> list[str]:
     """The axes along which the engine falls short. A batch above a dynamic range is run in parts."""
     splits = entry.profile.batch.min == 1 < entry.profile.batch.max < shape.batch
     return [axis for axis in entry.profile.misses(shape) if not (axis == "batch" and splits)]
+
+
+def _specialisation(entry: Entry) -> tuple[bool, bool, bool]:
+    return entry.kind == "baked", entry.profile.is_fixed, entry.profile.has_one_size
 
 
 def _checked(entry: Entry, call: AnyCall, run: Callable[[Entry, AnyCall], Result], conditions: str) -> Verdict:
@@ -94,7 +98,7 @@ def _fastest(passed: dict[Entry, Verdict], measured: bool) -> Route:
 def _not_covered(entries: Sequence[Entry], shape: Shape) -> Reason:
     if not entries:
         return Reason(Why.NO_ENGINE)
-    nearest = min(entries, key=lambda entry: (entry.profile.is_fixed, len(misses(entry, shape))))
+    nearest = min(entries, key=lambda entry: (entry.profile.has_one_size, len(misses(entry, shape))))
     gaps = [
         f"{_SPOKEN.get(axis, axis)} is {shown(axis, getattr(shape, axis))}, "
         f"and the nearest engine takes {nearest.profile.span(axis)}"

@@ -142,7 +142,7 @@ class Swap:
             self.close()
             self.device = device
         try:
-            self._listed()
+            self.listed()
         except TrtExtError as error:
             return Reason(Why.FAILED, str(error))
         return self._weights.begin(host, device)
@@ -169,10 +169,20 @@ class Swap:
             self._unload_unrouted()
         return route
 
+    def listed(self) -> list[Entry]:
+        """The engines for the latest call's architecture, as of the last `refresh`."""
+        if self._entries is None:
+            self._entries = [entry for entry in self.cache.entries() if entry.toolchain == self.toolchain]
+            if self._routed_over != (state := (self._entries, self._attention())):
+                self._routes, self._routed_over = {}, state
+                self._unload(lambda entry: entry not in state[0])
+        architecture = self.architecture.id
+        return [entry for entry in self._entries if entry.architecture == architecture]
+
     def fitting(self, call: AnyCall, host: Network) -> list[Entry]:
         """The engines that fit these weights, less baked ones that miss the shape."""
         fingerprint = self._key(call, host)[2]
-        return [entry for entry in self._listed() if entry.fingerprint in (None, fingerprint)]
+        return [entry for entry in self.listed() if entry.fingerprint in (None, fingerprint)]
 
     def note(self, outcome: Entry | Reason) -> None:
         """Records what ran. A reason is logged the first time."""
@@ -214,21 +224,12 @@ class Swap:
         self._unload(lambda entry: True)
         self._entries, self._routes = None, {}
 
-    def _listed(self) -> list[Entry]:
-        if self._entries is None:
-            self._entries = [entry for entry in self.cache.entries() if entry.toolchain == self.toolchain]
-            if self._routed_over != (state := (self._entries, self._attention())):
-                self._routes, self._routed_over = {}, state
-                self._unload(lambda entry: entry not in state[0])
-        architecture = self.architecture.id
-        return [entry for entry in self._entries if entry.architecture == architecture]
-
     def _key(self, call: AnyCall, host: Network) -> _Key:
         """The weights' values matter where a baked engine could take the call, and where the host may compute in more
         than fp16: whether fp16 is enough then depends on the file.
         """
         shape = call.shape
-        covering = [entry for entry in self._listed() if not misses(entry, shape)]
+        covering = [entry for entry in self.listed() if not misses(entry, shape)]
         if covering and not isinstance(call, Call):
             return self.architecture.id, shape, f"{call.sample.dtype} {self._weights.fingerprint(host, call)[:12]}"
         baked = [entry.fingerprint for entry in covering if entry.fingerprint]

@@ -27,7 +27,7 @@ from .builds import Build, Urgency
 from .catalogue import Listed
 from .controller import Controller
 from .host import Host
-from .preparer import Need
+from .preparer import Need, is_evictable
 from .refusals import Refusal, Refused
 from .schemas import BuildInfo, Builds, CheckpointInfo, EngineInfo, Engines, Speed
 
@@ -180,11 +180,11 @@ class Library:
         return known.parameters * np.dtype(self.toolchain().dtype).itemsize
 
     def _check_budget(self, build: Build, cost: int, old: Entry | None) -> None:
-        """Fixed-shape shared engines do not count: the preparer evicts them to make room."""
+        """Shared engines for one size do not count: the preparer evicts them to make room."""
         self._promised = {other: size for other, size in self._promised.items() if other.open}
         this = build.checkpoint, build.profile
         promised = sum(size for other, size in self._promised.items() if (other.checkpoint, other.profile) != this)
-        kept = [entry for entry in self.entries() if entry != old and (entry.fingerprint or not entry.profile.is_fixed)]
+        kept = [entry for entry in self.entries() if entry != old and not is_evictable(entry)]
         used, budget = promised + sum(entry.bytes for entry in kept), self.controller.preparer.budget()
         if used + cost > budget:
             raise Refused(Refusal.OVER_BUDGET, f"{used / 1e9:.2f} GB + {cost / 1e9:.2f} GB > {budget / 1e9:.2f} GB")

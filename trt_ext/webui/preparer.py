@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
@@ -34,13 +34,19 @@ class Need(NamedTuple):
     toolchain: Toolchain
     shape: Shape
 
+    @property
+    def size(self) -> Need:
+        """The same, whatever the prompt."""
+        return self._replace(shape=self.shape._replace(tokens=0))
+
 
 class Preparer:
     def __init__(self, host: Host, cache: EngineCache) -> None:
         self._host, self._cache = host, cache
         self.queue = BuildQueue(cache, self._short_of_memory, self._keep_to_budget)
-        self._passes: Counter[Need] = Counter()
-        self._seconds: dict[Need, float] = {}
+        self._passes: Counter[Need] = Counter()  # this and the next two by size
+        self._seconds: defaultdict[Need, float] = defaultdict(float)
+        self._lengths: defaultdict[Need, set[int]] = defaultdict(set)
 
     def cover(self, need: Need) -> None:
         """Sees to it that the model gets an engine with the default ranges."""
@@ -54,12 +60,14 @@ class Preparer:
             self.record({need: calls * seconds / ran.needs.total() for need, calls in ran.needs.items()})
 
     def record(self, seconds: Mapping[Need, float]) -> None:
-        """Takes one pass's time by shape. A shape seen in a second pass gets an engine of its own."""
+        """Takes one pass's time by shape. A size seen in a second pass gets an engine of its own."""
+        self._passes.update({need.size for need in seconds})
         for need, spent in seconds.items():
-            self._passes[need] += 1
-            self._seconds[need] = self._seconds.get(need, 0) + spent
-            if self._passes[need] > 1 and _buildable(need.shape):
-                self._add(need, Profile.fixed(need.shape), Urgency.SHAPE)
+            self._seconds[need.size] += spent
+            self._lengths[need.size].add(need.shape.tokens)
+        for need in seconds:
+            if self._passes[need.size] > 1 and _buildable(need.shape):
+                self._add(need, self._own_profile(need), Urgency.SHAPE)
 
     def wait_for(self, need: Need) -> Reason | None:
         """Returns once the shape has its own engine, or with the reason why it has none."""
@@ -77,6 +85,11 @@ class Preparer:
         gigabytes = self._host.option(settings.BUDGET)
         return gigabytes * 1e9 if isinstance(gigabytes, int | float) and gigabytes > 0 else float("inf")
 
+    def _own_profile(self, need: Need) -> Profile:
+        """Once prompts of two lengths have come, as with wildcards, one engine takes them all."""
+        wide = Profile.any_prompt(need.shape)
+        return wide if len(self._lengths[need.size]) > 1 or self._exists(need, wide) else Profile.fixed(need.shape)
+
     def _mend(self, need: Need) -> None:
         """A baked engine is left to the user: the host's weights may no longer be its checkpoint's."""
         for entry in list(self._cache.damaged):
@@ -86,18 +99,18 @@ class Preparer:
     def _add(self, need: Need, profile: Profile, urgency: Urgency) -> Build | None:
         if self._exists(need, profile):
             return None
-        spent, device = self._seconds.get(need, 0), self._host.device_index()
+        spent, device = self._seconds.get(need.size, 0), self._host.device_index()
         return self.queue.add(Build(need.architecture, profile, need.toolchain, urgency, None, device, spent))
 
     def _exists(self, need: Need, profile: Profile) -> bool:
         return self._cache.find(need.architecture, profile, need.toolchain) is not None
 
     def _keep_to_budget(self, newest: Entry) -> None:
-        """Only fixed-shape shared engines go, the longest unused first: they come back by themselves."""
+        """The longest unused go first."""
         entries = self._cache.entries()
         excess = sum(entry.bytes for entry in entries) - self.budget()
         for entry in sorted(entries, key=lambda entry: entry.last_used):
-            if excess > 0 and entry != newest and entry.kind == "shared" and entry.profile.is_fixed:
+            if excess > 0 and entry != newest and is_evictable(entry):
                 excess -= entry.bytes
                 with suppress(CacheError):  # another WebUI was first, or is reading it
                     self._cache.remove(entry.id)
@@ -114,6 +127,11 @@ class Preparer:
         except RuntimeError:  # too full even to ask
             return True
         return free < (_VRAM_NEEDED_BESIDE_A_JOB if self._host.busy() else _VRAM_NEEDED)
+
+
+def is_evictable(entry: Entry) -> bool:
+    """A shared engine for one size comes back by itself."""
+    return entry.kind == "shared" and entry.profile.has_one_size
 
 
 def _buildable(shape: Shape) -> bool:

@@ -38,7 +38,7 @@ def to_ranges(profile: Profile) -> Ranges:
 
 
 def to_profile(ranges: Ranges) -> Profile:
-    """Unless it is one fixed shape, it also takes the calls with one row for each image, as at CFG scale 1."""
+    """Unless it is for one size and batch, it also takes the calls with one row for each image, as at CFG scale 1."""
     sizes = {axis: (span.min, span.opt, span.max) for axis, span in vars(ranges).items()}
     for axis, (low, best, high) in sizes.items():
         if not 1 <= low <= best <= high <= _MOST[axis]:
@@ -52,7 +52,7 @@ def to_profile(ranges: Ranges) -> Profile:
         typed_range("width", sizes["width"]),
         Range(*(-(-tokens // _TYPED) * _ENCODED for tokens in sizes["tokens"])),
     )
-    return profile if profile.is_fixed else replace(profile, batch=profile.batch._replace(min=ranges.images.min))
+    return profile if profile.has_one_size else replace(profile, batch=profile.batch._replace(min=ranges.images.min))
 
 
 def presets(family: str) -> list[Profile]:
@@ -67,8 +67,7 @@ def presets(family: str) -> list[Profile]:
 def covering(shape: Shape, family: str) -> Profile:
     """Takes `shape` with any usual prompt. An outsize picture gets only its own size, which keeps the build small."""
     default = Profile.default(family)
-    low, best, high = default.tokens
-    profile = replace(default, tokens=Range(min(low, shape.tokens), best, max(high, shape.tokens)))
+    profile = default.with_tokens(shape.tokens)
     if {"height", "width"}.isdisjoint(default.misses(shape)):
         return profile
     rows = min(shape.batch, default.batch.max)

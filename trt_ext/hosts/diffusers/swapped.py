@@ -94,12 +94,12 @@ class Swapped(ABC):
         return self._swap.run(call, network, design, self._build_if_missing if self._build else None)
 
     def _build_if_missing(self, call: AnyCall, host: Network) -> Reason | None:
-        """A fixed-shape engine is built unless there is one, or another engine of the wanted kind beats PyTorch."""
+        """An engine for this size is built unless there is one, or another engine of the wanted kind beats PyTorch."""
         swap = self._swap
         if (need := (swap.architecture.id, call.shape)) in self._unbuildable:
             return self._unbuildable[need]
         wanted = [entry for entry in swap.fitting(call, host) if entry.fingerprint or not self._baked]
-        if any(entry.profile.is_fixed and not entry.profile.misses(call.shape) for entry in wanted):
+        if any(entry.profile.has_one_size and not entry.profile.misses(call.shape) for entry in wanted):
             return None
         if wanted and swap.route(call, host).target in wanted:
             return None
@@ -107,11 +107,17 @@ class Swapped(ABC):
         device = call.sample.device.index or 0
         try:
             with ProgressBar() as bar:
-                swap.cache.build(swap.architecture, Profile.fixed(call.shape), swap.toolchain, bake, bar, device)
+                swap.cache.build(swap.architecture, self._profile_for(call.shape), swap.toolchain, bake, bar, device)
         except TrtExtError as error:
             self._unbuildable[need] = Reason(Why.FAILED, str(error))
         swap.refresh()
         return self._unbuildable.get(need)
+
+    def _profile_for(self, shape: Shape) -> Profile:
+        """A second prompt length at one size gets an engine for all lengths."""
+        others = (entry.profile for entry in self._swap.listed() if entry.profile.has_one_size)
+        is_second = any(profile.misses(shape) == ["tokens"] for profile in others)
+        return Profile.any_prompt(shape) if is_second else Profile.fixed(shape)
 
 
 class SwappedDenoiser(Swapped):
