@@ -10,8 +10,10 @@ import tiny
 from harm import FIXED, contents, flipped
 from onnx_models import DENSE_RANGES, dense
 
+from trt_ext.cli.pytorch import Inputs
 from trt_ext.engines import archive
 from trt_ext.engines.onnx_cache import OnnxCache
+from trt_ext.engines.profile import Profile
 from trt_ext.engines.program import Program, Step
 from trt_ext.errors import CacheError, LoadError
 from trt_ext.swap import verdicts
@@ -127,6 +129,18 @@ def test_a_webui_builds_a_damaged_engine_again(damage, preparation, start, entry
     assert f"{entry.path} is damaged" in caplog.text
     assert [build.state for build in webui.finished_builds() if build.profile == FIXED] == ["done"]
     assert entry.id in webui.runner()
+
+
+@pytest.mark.parametrize("baked", [False, True], ids=["shared", "baked"])
+def test_a_pipeline_builds_a_damaged_engine_again(baked, reference, tmp_path):
+    unet = tiny.unet()
+    entry = tiny.engine_for(unet, tmp_path, Profile.fixed(tiny.SHAPE), baked=baked)
+    harm(entry.path, "middle byte")
+    with tiny.swapped(unet, tmp_path, "onnxruntime", build=True, baked=baked) as swap:
+        Inputs.random(unet, tiny.SHAPE).through(unet)
+        assert "is damaged" in swap.reason
+        tiny.assert_on_engine(swap, unet, "onnxruntime")
+    assert swap.engine == entry.id
 
 
 def test_a_webui_that_builds_only_when_asked_mends_an_engine_when_asked(start, entry):

@@ -10,7 +10,9 @@ import pytest
 import tiny
 from fastapi import FastAPI
 
+from trt_ext.engines.foreign.ranges import check_profiles
 from trt_ext.engines.profile import LIMITS, Profile, typed_range
+from trt_ext.engines.program import TensorSpec
 from trt_ext.errors import MigrationError, ModelError, ProfileError
 from trt_ext.migration.leftovers import read_leftovers
 from trt_ext.networks.checkpoint import open_checkpoint
@@ -46,6 +48,14 @@ def test_a_profile_reaches_its_limit_and_no_further(axis):
 def test_a_side_too_large_for_a_float_is_refused_too():
     with pytest.raises(ProfileError):
         typed_range("width", [10**400 + 1] * 3)
+
+
+def test_an_onnx_model_takes_64_profiles_and_no_more():
+    inputs = {"x": TensorSpec("x", "input", "float32", (-1,), (-1,), (-1,))}
+    profiles = [{"x": [(size,)] * 3} for size in range(1, 66)]
+    assert len(check_profiles(profiles[:64], inputs)) == 64
+    with pytest.raises(ProfileError, match="limit of 64"):
+        check_profiles(profiles, inputs)
 
 
 def test_a_safetensors_header_past_the_limit(tmp_path):

@@ -8,6 +8,8 @@ import time
 
 import onnx
 import pytest
+import stand_in
+import torch
 from fastapi import FastAPI
 from fastapi.testclient import TestClient
 from old_extension import STATIC, leave
@@ -115,6 +117,27 @@ def test_status_follows_the_cache_the_jobs_and_the_switch(site):
     assert state() == ("pytorch", "PyTorch", Why.NO_ENGINE.value)
     site.host.options[settings.ENABLED] = False
     assert state()[0] == "off"
+
+
+def test_a_unet_of_an_unknown_kind_stays_unsupported_after_a_job(site, monkeypatch):
+    unet = stand_in._load(site.host.files[FIRST])
+    unet.extra = torch.nn.Linear(1, 1)
+    monkeypatch.setattr(stand_in, "_load", lambda path: unet)
+    for selected, state in ((FIRST, "pytorch"), (FLUX, "unsupported")):
+        site.host.selected = selected
+        site.host.generate(JOB, {})
+        assert [site.get("status")[key] for key in ("state", "reason")] == [state, Why.MODIFIED.value]
+
+
+def test_a_full_queue_refuses_a_rebuild_and_keeps_its_engine(site):
+    engine, queue = site.build(), site.host.extension.controller().preparer.queue
+    queue.pause(True)
+    for index in range(100):
+        site.post("builds", ranges=fixed(width=72 + 8 * index)).raise_for_status()
+    assert_refused(site.post(f"engines/{engine}/rebuild"), Refusal.QUEUE_FULL)
+    assert site.serving(FIRST) == [engine]
+    for build in queue.builds():
+        queue.cancel(build.id)
 
 
 def test_a_missed_size_gets_an_engine(site):

@@ -31,6 +31,7 @@ from .preparer import Need, is_evictable
 from .refusals import Refusal, Refused
 from .schemas import BuildInfo, Builds, CheckpointInfo, EngineInfo, Engines, Speed
 
+_MOST_QUEUED = 100
 _STEM_LENGTH = 60  # of an export's folder: a name may take 255 bytes, and a whole path on Windows 260 characters
 
 
@@ -136,6 +137,8 @@ class Library:
         architecture = with_features(known.architecture, old.features) if old else known.architecture
         build = Build(architecture, profile, toolchain, Urgency.ASKED, bake, device)
         with self._adding:
+            if sum(queued.open for queued in self.queue.builds()) >= _MOST_QUEUED:
+                raise Refused(Refusal.QUEUE_FULL)
             if baked:
                 self._check_budget(build, self._baked_bytes(known), old)
             if old:

@@ -20,6 +20,7 @@ class Refusal(Enum):
     OTHER_CHECKPOINT = 409, "This engine does not serve this checkpoint. Choose the one that it was built for."
     OVER_BUDGET = 409, "A baked engine would exceed the disk budget. Delete engines, or raise the budget in Settings."
     NOT_REPLACED = 409, "Not all of its engines have a replacement yet. Build these first, or delete its files by hand."
+    QUEUE_FULL = 409, "The queue of builds is full. Wait for some to end, or cancel them."
     BUSY = 409, "This is already running. Wait for it to end."
     NO_INSTALLING = 403, "This WebUI does not allow installing from the page. Close it and run the command shown."
     NOT_JSON = 415, "Send this request with the header Content-Type: application/json."

@@ -37,7 +37,7 @@ class Observer:
         status = Status(state="pytorch", engines=[engine.id for engine in engines])
         if engines:
             status.state, status.runner = "mixed" if reasons else "engine", engines[-1].toolchain.label
-        elif reasons[0].why is Why.UNSUPPORTED:
+        elif reasons[0].why is Why.UNSUPPORTED or self._foreseen(checkpoint, entries).state == "unsupported":
             status.state = "unsupported"
         if reasons:
             status.reason, status.detail = reasons[0].why.value, reasons[0].detail

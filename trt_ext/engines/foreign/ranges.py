@@ -10,6 +10,7 @@ from ...errors import ProfileError
 from ..program import Corners, Ranges, Sizes, TensorSpec
 
 _LARGEST = 2**31 - 1
+_MOST_PROFILES = 64  # TensorRT builds the model once for each
 
 
 class InputProfile(NamedTuple):
@@ -21,6 +22,8 @@ def check_profiles(given: Ranges | Sequence[Ranges] | None, inputs: Mapping[str,
     listed = [given] if isinstance(given, Mapping) else given or [{}]
     if not isinstance(listed, Sequence) or not all(isinstance(ranges, Mapping) for ranges in listed):
         raise ProfileError(f"{given!r} is no profile. Give {{name: [min, opt, max]}}, or a list of those.")
+    if len(listed) > _MOST_PROFILES:
+        raise ProfileError(f"{len(listed)} profiles are past the limit of {_MOST_PROFILES}. Give fewer, wider ones.")
     return [_profile(ranges, inputs) for ranges in listed]
 
 

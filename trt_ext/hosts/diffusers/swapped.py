@@ -99,6 +99,7 @@ class Swapped(ABC):
         if (need := (swap.architecture.id, call.shape)) in self._unbuildable:
             return self._unbuildable[need]
         wanted = [entry for entry in swap.fitting(call, host) if entry.fingerprint or not self._baked]
+        wanted = [entry for entry in wanted if entry not in swap.cache.damaged]
         if any(entry.profile.has_one_size and not entry.profile.misses(call.shape) for entry in wanted):
             return None
         if wanted and swap.route(call, host).target in wanted:
