@@ -59,22 +59,27 @@ def compare(network: str, module: Any, sample: Tensor, runs: int) -> dict[str, A
     return times | errors
 
 
+def random_vae() -> Any:
+    from diffusers import AutoencoderKL
+
+    torch.manual_seed(0)
+    return AutoencoderKL(
+        down_block_types=("DownEncoderBlock2D",) * 4,
+        up_block_types=("UpDecoderBlock2D",) * 4,
+        block_out_channels=(128, 256, 512, 512),
+        layers_per_block=2,
+        force_upcast=False,
+    ).eval()
+
+
 @torch.no_grad()
 def main() -> None:
-    from diffusers import AutoencoderKL
     from spandrel.architectures import ESRGAN, Compact
 
     parser = argparse.ArgumentParser(description=__doc__)
     for name, default in (("--size", 1024), ("--tile", 192), ("--runs", 20)):
         parser.add_argument(name, type=int, default=default)
-    args, card = parser.parse_args(), gpu()
-    torch.manual_seed(0)
-    vae = AutoencoderKL(
-        down_block_types=("DownEncoderBlock2D",) * 4,
-        up_block_types=("UpDecoderBlock2D",) * 4,
-        block_out_channels=(128, 256, 512, 512),
-        layers_per_block=2,
-    )
+    args, card, vae = parser.parse_args(), gpu(), random_vae()
     latent, tile = torch.randn(1, 4, args.size // 8, args.size // 8), torch.rand(1, 3, args.tile, args.tile)
     rrdbnet = ESRGAN.ESRGAN()
     rrdbnet.model[-1].bias.fill_(0.5)  # or the clamp to black would hide its errors

@@ -28,6 +28,24 @@ def ask(url: str, body: dict[str, Any] | None = None) -> Any:
         return json.load(answer)
 
 
+def job_for(checkpoint: str, width: int, height: int, steps: int) -> dict[str, Any]:
+    job = {"prompt": "a cat", "seed": 1, "sampler_name": "Euler", "steps": steps, "width": width, "height": height}
+    return job | {
+        "override_settings": {"sd_model_checkpoint": checkpoint},
+        "override_settings_restore_afterwards": False,
+    }
+
+
+def hires_job(scale: float, steps: int) -> dict[str, Any]:
+    """What a job of `steps` needs besides, for a hires pass of half as many."""
+    job = {"enable_hr": True, "hr_scale": scale, "hr_upscaler": "None", "denoising_strength": 0.5}
+    return job | {"hr_second_pass_steps": steps // 2, "hr_cfg": 7, "hr_additional_modules": []}
+
+
+def runners(answer: dict[str, Any]) -> list[str]:
+    return [part for part in json.loads(answer["info"])["infotexts"][0].split(", ") if "UNet runner" in part]
+
+
 def take_all_but(gib: float) -> tuple[object, int]:
     """Makes the card look like a smaller one. Returns what holds the memory, and how many MiB that is."""
     import torch
@@ -54,9 +72,8 @@ def measure(url: str, job: dict[str, Any], on: bool, pictures: int, taken: int) 
         finally:
             watcher.terminate()
         peak = max(map(int, watcher.communicate()[0].split())) - taken
-    ran = [part for part in json.loads(answer["info"])["infotexts"][0].split(", ") if "UNet runner" in part]
     pixels = np.asarray(Image.open(io.BytesIO(base64.b64decode(answer["images"][0]))), dtype=float)
-    return {"seconds": statistics.median(seconds), "all": seconds, "peak_mib": peak, "ran": ran}, pixels
+    return {"seconds": statistics.median(seconds), "all": seconds, "peak_mib": peak, "ran": runners(answer)}, pixels
 
 
 def main() -> None:
@@ -69,14 +86,9 @@ def main() -> None:
     parser.add_argument("--pictures", type=int, default=5)
     parser.add_argument("--leave-gib", type=float, help="take all of the card's memory but this")
     args = parser.parse_args()
-    job = {
-        **{"prompt": "a cat", "seed": 1, "sampler_name": "Euler", "steps": args.steps},
-        **{"width": args.size, "height": args.size, "override_settings_restore_afterwards": False},
-        "override_settings": {"sd_model_checkpoint": args.checkpoint},
-    }
+    job = job_for(args.checkpoint, args.size, args.size, args.steps)
     if args.hires:
-        job |= {"enable_hr": True, "hr_scale": args.hires, "hr_upscaler": "None", "denoising_strength": 0.5}
-        job |= {"hr_second_pass_steps": args.steps // 2, "hr_cfg": 7, "hr_additional_modules": []}
+        job |= hires_job(args.hires, args.steps)
     _ballast, taken = None, 0
     if args.leave_gib:
         ask(f"{args.url}/sdapi/v1/unload-checkpoint", {})
