@@ -28,6 +28,10 @@ class Shape(NamedTuple):
     def __str__(self) -> str:
         return f"{shown('width', self.width)}x{shown('height', self.height)}, batch {self.batch}, {self.tokens} tokens"
 
+    @property
+    def is_within_limits(self) -> bool:
+        return all(size <= limit for size, limit in zip(self, LIMITS, strict=True))
+
 
 LIMITS = Shape(batch=128, height=1024, width=1024, tokens=7700)
 

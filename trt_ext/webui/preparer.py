@@ -66,12 +66,12 @@ class Preparer:
             self._seconds[need.size] += spent
             self._lengths[need.size].add(need.shape.tokens)
         for need in seconds:
-            if self._passes[need.size] > 1 and _buildable(need.shape):
+            if self._passes[need.size] > 1 and need.shape.is_within_limits:
                 self._add(need, self._own_profile(need), Urgency.SHAPE)
 
     def wait_for(self, need: Need) -> Reason | None:
         """Returns once the shape has its own engine, or with the reason why it has none."""
-        if not _buildable(need.shape):
+        if not need.shape.is_within_limits:
             return Reason(Why.NOT_COVERED, f"{need.shape} is past the limit of {LIMITS}.")
         profile = Profile.fixed(need.shape)
         if build := self._add(need, profile, Urgency.AWAITED):
@@ -132,7 +132,3 @@ class Preparer:
 def is_evictable(entry: Entry) -> bool:
     """A shared engine for one size comes back by itself."""
     return entry.kind == "shared" and entry.profile.has_one_size
-
-
-def _buildable(shape: Shape) -> bool:
-    return all(size <= limit for size, limit in zip(shape, LIMITS, strict=True))

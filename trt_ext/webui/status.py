@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..engines.cache import Entry
-from ..engines.profile import LIMITS, Profile
+from ..engines.profile import Profile
 from ..errors import ModelError
 from ..swap.reasons import Reason, Why
 from ..swap.router import misses
@@ -41,7 +41,7 @@ class Observer:
             status.state = "unsupported"
         if reasons:
             status.reason, status.detail = reasons[0].why.value, reasons[0].detail
-        if missed and all(size <= limit for size, limit in zip(missed.shape, LIMITS, strict=True)):
+        if missed and missed.shape.is_within_limits:
             status.missed = units.to_ranges(Profile.fixed(missed.shape))
         return status
 
