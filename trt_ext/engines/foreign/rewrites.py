@@ -32,10 +32,32 @@ def _centre(editor: Editor, node: NodeProto) -> bool:
     x = node.input[0]
     if not (element := next(filter(None, map(editor.element_type, node.input)), 0)):
         return False
-    groups = editor.add("Reshape", x, editor.constant([0, attribute(node, "num_groups", 0), -1]))
-    mean = editor.cast(editor.add("GlobalAveragePool", editor.cast(groups)), element)  # an fp16 sum would overflow
-    node.input[0] = editor.add("Reshape", editor.add("Sub", groups, mean), editor.add("Shape", x))
+    node.input[0] = editor.add("Reshape", _centred(editor, x, 0, element), editor.add("Shape", x))
     return True
+
+
+def _as_instances(editor: Editor, node: NodeProto) -> bool:
+    """TensorRT for RTX 1.6 takes one group for as many groups as there are channels."""
+    x, gain, bias = node.input if len(node.input) == 3 else ("", "", "")
+    if not (element := next(filter(None, map(editor.element_type, (x, gain, bias))), 0)):
+        return False
+    count = attribute(node, "num_groups", 0)
+    ones, zeros = (editor.cast(editor.constant([value] * count), element) for value in (1, 0))
+    groups = _centred(editor, x, count, element)
+    h = editor.add("InstanceNormalization", groups, ones, zeros, epsilon=attribute(node, "epsilon", 1e-5))
+    # There is a gain for each channel or, before opset 21, for each group.
+    rows = editor.add("Concat", editor.constant([0]), editor.add("Shape", gain), editor.constant([-1]), axis=0)
+    gain, bias = (editor.add("Reshape", each, editor.constant([1, -1, 1])) for each in (gain, bias))
+    h = editor.add("Add", editor.add("Mul", editor.add("Reshape", h, rows), gain), bias)
+    node.CopyFrom(helper.make_node("Reshape", [h, editor.add("Shape", x)], list(node.output), node.name))
+    return True
+
+
+def _centred(editor: Editor, x: str, count: int, element: int) -> str:
+    """[batch, groups, rest]. A `count` of 0 makes each channel a group."""
+    groups = editor.add("Reshape", x, editor.constant([0, count, -1]))
+    mean = editor.cast(editor.add("GlobalAveragePool", editor.cast(groups)), element)  # an fp16 sum would overflow
+    return editor.add("Sub", groups, mean)
 
 
 def _wrap_indices(editor: Editor, node: NodeProto) -> bool:
@@ -112,6 +134,6 @@ _RULES = {
     "Add": _bias_after_split,
     "GatherElements": _wrap_indices,
     "Gemm": _bias_after_split,
-    "GroupNormalization": _centre,
+    "GroupNormalization": _as_instances,
     "InstanceNormalization": _centre,
 }
