@@ -21,7 +21,7 @@ from trt_ext.networks.unet import unet_graph
 def main() -> None:
     started = time.perf_counter()
     architecture = open_checkpoint(Path(sys.argv[1])).architecture
-    models = [to_model(piece).SerializeToString() for piece, _ in pieces.cut(unet_graph(architecture, "float16"))]
+    models = [to_model(piece).SerializeToString() for piece, *_ in pieces.cut(unet_graph(architecture, "float16"))]
     seconds, memory = time.perf_counter() - started, psutil.Process().memory_info().rss
     print(f"From the file to {len(models)} pieces of ONNX: {seconds:.2f} s, in a process of {memory / 2**20:.0f} MiB")
 

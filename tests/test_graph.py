@@ -112,8 +112,8 @@ def test_a_large_export_keeps_its_weights_beside_it(tmp_path, cli, monkeypatch):
     assert relative_error(on_onnxruntime(data["path"], inputs.feed(unet)), inputs.through(unet)) < 1e-4
 
 
-def test_sdxl_has_two_kinds_of_transformer_block_to_build():
+def test_sdxl_has_few_kinds_of_attention_to_build():
     graph = unet_graph(recognise_module(empty_unet(CONFIGS["sdxl"])).architecture, "float16")
-    blocks = [piece for piece, _ in pieces.cut(graph) if any(node.op == "Softmax" for node in piece.nodes)]
-    assert len(blocks) == 70
-    assert len({to_model(piece).SerializeToString() for piece in blocks}) == 2
+    parts = [part for part in pieces.cut(graph) if any(node.op == "Softmax" for node in part.graph.nodes)]
+    assert (len(parts), {part.kernel for part in parts}) == (140, {"attention 10", "attention 20"})
+    assert len({to_model(part.graph).SerializeToString() for part in parts}) == 4

@@ -237,4 +237,5 @@ def test_polygraphy_runs_our_engine(model):
     environment = os.environ | {"POLYGRAPHY_USE_TENSORRT_RTX": str(int(flavour().name == "tensorrt-rtx"))}
     for words in (["inspect", "model"], ["run", "--trt"]):
         command = [*tool, *words, path, "--model-type", "engine"]
-        assert "y [dtype=float32" in subprocess.run(command, env=environment, capture_output=True, text=True).stdout
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        assert "y [dtype=float32" in done.stdout, done.stderr

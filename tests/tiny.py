@@ -16,7 +16,7 @@ from trt_ext.engines.toolchain import Toolchain
 from trt_ext.hosts.diffusers import Acceleration
 from trt_ext.networks import layers
 from trt_ext.networks.live import recognise_module
-from trt_ext.networks.unet import _UNet
+from trt_ext.networks.transformer import Transformer
 from trt_ext.swap.call import relative_error
 
 DOWN, CROSS_DOWN, UP, CROSS_UP = "DownBlock2D", "CrossAttnDownBlock2D", "UpBlock2D", "CrossAttnUpBlock2D"
@@ -78,9 +78,9 @@ def engine_for(module, folder, profile=DYNAMIC, runner="onnxruntime", baked=Fals
     return EngineCache(folder).build(architecture, profile, Toolchain.current(runner), bake, control)
 
 
-def swapped(module, folder, runner, build=False, baked=False, vae=False):
+def swapped(module, folder, runner, build=False, baked=False, vae=False, fp8=False):
     """`accelerate` with speed left out of it, so that a busy GPU changes no result."""
-    return Acceleration(module, EngineCache(folder), runner, baked, build, insist=True, vae=vae)
+    return Acceleration(module, EngineCache(folder), runner, baked, build, insist=True, vae=vae, fp8=fp8)
 
 
 def on_pytorch(module, inputs, **more):
@@ -163,11 +163,11 @@ class LosesTheGateBias(BakesBiasesToo):
     """The usual way to write GEGLU, which TensorRT for RTX 1.6 gets wrong once its weight and bias are constant."""
 
     def write(self, path, progress):
-        def feed_forward(self, x, key, channels):
-            g, inner = self.g, 4 * channels
-            both = layers.linear(g, x, f"{key}.0.proj", channels, 2 * inner)
+        def geglu(self, x, key):
+            g, inner = self.g, 4 * self.channels
+            both = layers.linear(g, x, f"{key}.ff.net.0.proj", self.channels, 2 * inner)
             value, gate = (g.op("Slice", both, g.ints(at), g.ints(at + inner), g.ints(2)) for at in (0, inner))
-            return layers.linear(g, g.op("Mul", value, g.op("Gelu", gate)), f"{key}.2", inner, channels)
+            return g.op("Mul", value, g.op("Gelu", gate))
 
-        _UNet.feed_forward = feed_forward  # in the build's own process
+        Transformer.geglu = geglu  # in the build's own process
         super().write(path, progress)

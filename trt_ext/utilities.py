@@ -21,7 +21,8 @@ from .engines.binding import Binding
 from .engines.foreign_runner import ForeignRunner, WaitingSession
 from .engines.program import Program, Ranges, Sizes, TensorInfo, TensorSpec
 from .engines.reference_runner import ReferenceRunner, ReferenceSession
-from .engines.tensorrt_runner import TensorRtRunner, TensorRtSession
+from .engines.tensorrt_runner import TensorRtRunner
+from .engines.tensorrt_session import TensorRtSession
 from .engines.toolchain import REFERENCE, Toolchain, chosen_runner
 from .errors import BindError, EngineError, LoadError, RunError, SaveError
 from .runtime.plugins import load_plugins
@@ -288,6 +289,7 @@ class Engine:
 
     def _check_weights(self, binding: Binding) -> None:
         if binding.layout == self._checked_layout:
+            self._checked_layout = binding.layout  # the same objects compare at once
             return
         expected = self._loaded().program.weights
         if extra := binding.keys() - expected.keys():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from operator import attrgetter
@@ -18,7 +19,7 @@ class Binding(Mapping[str, Tensor]):
         self._tensors = tensors
 
     @cached_property
-    def layout(self) -> tuple[list[object], ...]:
+    def layout(self) -> tuple[object, ...]:
         """Equal between two calls exactly when a CUDA graph from the first is right for the second."""
         tensors = self._tensors.values()
         return (
@@ -36,6 +37,14 @@ class Binding(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._tensors)
+
+
+class Overlay(Binding):
+    """`base`, with the tensors of `top` in place of its own or beside them. Making one reads neither."""
+
+    def __init__(self, base: Binding, top: Binding) -> None:
+        super().__init__(ChainMap(top, base))  # type: ignore[arg-type]
+        self.layout = base.layout, top.layout
 
 
 def is_plain(tensor: Tensor, dtype: object) -> bool:

@@ -13,7 +13,7 @@ import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -189,7 +189,8 @@ class EngineCache:
             self._delete(path.stem)
             started = time.time()
             recipe = GraphRecipe(architecture, profile, toolchain, baked=bake is not None)
-            run_build(recipe, path, control, device, partial(bake.arrays, toolchain.dtype) if bake else None)
+            weights = partial(bake.arrays, toolchain.dtype) if bake else None
+            run_build(recipe, path, control, device, weights, self._kin(profile, toolchain))
             name, seconds = bake.name if bake else None, round(time.time() - started, 1)
             entry = Entry(
                 *(path, architecture.id, family(architecture), profile, toolchain, baked, name, started, seconds),
@@ -219,6 +220,11 @@ class EngineCache:
                         shutil.rmtree(folder)
                 elif time.time() - folder.stat().st_mtime > _ABANDONED_SECONDS:
                     shutil.rmtree(folder)
+
+    def _kin(self, profile: Profile, toolchain: Toolchain) -> Path | None:
+        """The newest engine for the same sizes, which has most of its kernels in common with a new one."""
+        alike = (e for e in reversed(self.entries()) if replace(e.profile, tokens=profile.tokens) == profile)
+        return next((entry.path for entry in alike if entry.toolchain == toolchain), None)
 
     def _intact(self, path: Path) -> Entry | None:
         """None where a build should replace what is there."""

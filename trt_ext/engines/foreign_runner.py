@@ -13,8 +13,10 @@ from ..errors import BindError, LoadError, RunError
 from ..runtime.flavours import flavour
 from .binding import Binding
 from .foreign_plans import UNCAPTURABLE
+from .memory import typed_view
 from .program import Program, Sizes
-from .tensorrt_runner import TensorRtRunner, TensorRtSession
+from .tensorrt_runner import TensorRtRunner
+from .tensorrt_session import TensorRtSession
 
 
 class ForeignRunner(TensorRtRunner):
@@ -63,7 +65,7 @@ class WaitingSession:
             if problem := logger.said():
                 raise BindError(f"The inputs do not fit together, or not their ranges{problem}. Check them.")
             outputs = self._bind_outputs()
-            context.set_device_memory(workspace.address(size), size)
+            context.set_device_memory(workspace.block(size).data_ptr(), size)
             workspace.stream.wait_stream(torch.cuda.current_stream())
             succeeded = context.execute_async_v3(workspace.stream.cuda_stream)
             workspace.stream.synchronize()
@@ -108,11 +110,6 @@ class WaitingSession:
 
     def __del__(self) -> None:
         self._contexts.clear()  # before the allocator, and before the runner, which holds their plan
-
-
-def typed_view(block: Tensor, dtype: torch.dtype, shape: Sizes) -> Tensor:
-    """The start of a block of bytes, which TensorRT sized for the worst case."""
-    return block[: math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
 
 
 def _output_allocator(trt: Any, device: torch.device) -> Any:

@@ -6,12 +6,14 @@ import json
 import logging
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any, Protocol
@@ -63,8 +65,12 @@ def run_build(
     control: Control,
     device: int = 0,
     weights: Callable[[Progress], Iterable[tuple[str, np.ndarray]]] | None = None,
+    kin: Path | None = None,
 ) -> Any:
-    """Builds in a folder of its own, so that `destination` is either whole or untouched. Returns what `write` did."""
+    """Builds in a folder of its own, so that `destination` is either whole or untouched. Returns what `write` did.
+
+    The kernels that were compiled for the engine `kin` are not compiled again.
+    """
     try:
         destination.parent.mkdir(parents=True, exist_ok=True)
         prefix = f"{WORK_PREFIX}{destination.stem[:12]}-"
@@ -76,6 +82,9 @@ def run_build(
             for key, value in weights(control.progress) if weights else ():
                 control.stop_if_cancelled()
                 np.save(folder / f"{key}.npy", value)
+            for kernels in kin.parent.glob(f"{kin.stem}.*.kernels") if kin else ():
+                with suppress(OSError):  # that engine is being removed
+                    shutil.copyfile(kernels, folder / f"{destination.stem}{''.join(kernels.suffixes)}")
             result = _supervise(folder / f"{destination.stem}.engine", control, device)
             for kernels in folder.glob("*.kernels"):
                 kernels.replace(destination.with_name(kernels.name))

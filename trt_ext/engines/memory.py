@@ -3,13 +3,39 @@
 from __future__ import annotations
 
 import functools
+import math
 import threading
-from collections.abc import Mapping
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from .binding import ALIGNMENT
+from .program import Sizes
+
+
+class Pool:
+    """The memory that PyTorch's kernels take inside CUDA graphs. It goes back when nobody holds this or its graphs.
+
+    They are captured on a stream that runs nothing else. The scratch memory that cuBLAS keeps for that stream is then
+    in the pool too, where no other work can be given it while a graph still uses it.
+    """
+
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        self._stream, self._id = stream, torch.cuda.graph_pool_handle()
+        self._first = self.capture(lambda: torch.zeros(1, device=stream.device))  # torch ends a pool that has no graph
+
+    def capture(self, work: Callable[[], object]) -> torch.cuda.CUDAGraph:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(self._stream):
+            graph.capture_begin(self._id, capture_error_mode="thread_local")  # the host's other threads go on
+            try:
+                work()
+            finally:
+                graph.capture_end()
+        return graph
 
 
 class Workspace:
@@ -21,14 +47,21 @@ class Workspace:
         self.lock = threading.RLock()
         self._block: torch.Tensor | None = None
         self._owner = self.stream  # the stream on which torch will hand the block out again
+        self._capturing = torch.cuda.Stream(device)
+        self._pool: Callable[[], Pool | None] = lambda: None
 
-    def address(self, size: int) -> int:
-        """The start of at least `size` bytes. What an earlier call left in them is void."""
+    def pool(self) -> Pool:
+        pool = self._pool() or Pool(self._capturing)
+        self._pool = weakref.ref(pool)
+        return pool
+
+    def block(self, size: int) -> torch.Tensor:
+        """At least `size` bytes. What an earlier call left in them is void."""
         if self._block is None or len(self._block) < size:
             self.release()
             self._block = torch.empty(max(size, ALIGNMENT), dtype=torch.uint8, device=self.device)
             self._owner = torch.cuda.current_stream(self.device)
-        return self._block.data_ptr()
+        return self._block
 
     def release(self) -> None:
         with self.lock:
@@ -45,18 +78,23 @@ def workspace(device: torch.device) -> Workspace:
 def lay_out(sizes: Mapping[str, int], lifetimes: Mapping[str, tuple[int, int]]) -> tuple[dict[str, int], int]:
     """An offset for each buffer, and the total. Buffers overlap only where their spans of steps do not."""
     placed: dict[str, tuple[int, int]] = {}
+    taken: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)  # by step
     for name in sorted(sizes, key=lambda name: -sizes[name]):
-        first, last = lifetimes[name]
+        steps = range(lifetimes[name][0], lifetimes[name][1] + 1)
         size, offset = -(-sizes[name] // ALIGNMENT) * ALIGNMENT, 0
-        rivals = [
-            span for other, span in placed.items() if lifetimes[other][0] <= last and first <= lifetimes[other][1]
-        ]
-        for start, end in sorted(rivals):
+        for start, end in sorted({span for step in steps for span in taken[step]}):
             if offset + size <= start:
                 break
             offset = max(offset, end)
         placed[name] = (offset, offset + size)
+        for step in steps:
+            taken[step].append(placed[name])
     return {name: start for name, (start, _) in placed.items()}, max((end for _, end in placed.values()), default=0)
+
+
+def typed_view(block: torch.Tensor, dtype: torch.dtype, shape: Sizes, offset: int = 0) -> torch.Tensor:
+    """A part of a block of bytes."""
+    return block[offset : offset + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
 
 
 def free_bytes(device: torch.device) -> int:

@@ -85,9 +85,11 @@ def _add_profile(builder: Any, config: Any, inputs: Mapping[str, tuple[int, ...]
 class Loader:
     """Loads the plans of one engine file on the current device, and keeps the kernels compiled for them."""
 
-    def __init__(self, path: Path, gpu: Gpu, allocator: Any = None) -> None:
+    def __init__(self, file: archive.EngineFile, gpu: Gpu, allocator: Any = None) -> None:
         self._tensorrt = flavour()
-        self._path, self._kernels_path = path, archive.kernels_path(path, gpu.name)
+        self._path, self._kernels_path = file.path, archive.kernels_path(file.path, gpu.name)
+        # For our own networks that would stall a picture for seconds. A size that is used again gets its own engine.
+        self._specialises = file.program is None or bool(file.program.profiles)
         self._allocator = allocator
         try:
             self._runtime = self._tensorrt.trt.Runtime(self._tensorrt.logger)
@@ -113,7 +115,7 @@ class Loader:
 
     def create_context(self, plan: Any) -> tuple[Any, Any]:
         """The context, and what must outlive it. Compiles the kernels that are not cached yet."""
-        context, config = self._tensorrt.create_context(plan, self._kernels)
+        context, config = self._tensorrt.create_context(plan, self._kernels, self._specialises)
         if context is None:
             raise LoadError(f"TensorRT cannot prepare {self._path}{self._tensorrt.logger.said()}. Free some VRAM.")
         return context, config

@@ -56,6 +56,7 @@ class TensorSpec(NamedTuple):
 class Step(NamedTuple):
     piece: int
     names: dict[str, str]  # the program's name for each tensor of the piece
+    kernel: str = ""  # where the piece is one that PyTorch has too; see `twins.py`
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ class Program:
             for profile in data.get("profiles", ())
         ]
         bounds = {name: tuple(shape) for name, shape in data.get("bounds", {}).items()}
-        steps = tuple(map(Step._make, data["steps"]))
+        steps = tuple(Step(*step) for step in data["steps"])
         return cls(data["runner"], tuple(map(TensorSpec._make, tensors)), steps, tuple(profiles), bounds)
 
     @cached_property

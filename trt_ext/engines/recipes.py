@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,9 +12,10 @@ from onnx import numpy_helper
 
 from ..networks import pieces
 from ..networks.architecture import Design
-from ..networks.graph import Dim, Graph
+from ..networks.graph import ATTENTION, Dim, Graph
 from ..networks.graphs import graph_of
 from ..networks.onnx_file import to_model
+from ..runtime.flavours import flavour
 from ..runtime.gpu import gpu
 from . import archive
 from .jobs import Progress
@@ -37,26 +39,32 @@ class GraphRecipe:
     def write(self, path: Path, progress: Progress) -> None:
         progress("graph", 0)
         graph = graph_of(self.architecture, self.toolchain.dtype)
-        if self.profile.has_one_size and not self.profile.is_fixed:
-            graph.open_seams()  # one dynamic input gets a whole piece slower kernels
-        parts = list(pieces.cut(graph))
+        # With its weight baked in, each product would be a plan of its own.
+        parts = list(pieces.cut(graph, [ATTENTION]) if self.baked else pieces.cut(graph))
 
         def weight(key: str) -> np.ndarray:
             return np.load(path.with_name(f"{key}.npy"))
 
-        forms = [None if self.baked else to_model(piece).SerializeToString() for piece, _ in parts]
-        total = len(parts) if self.baked else len(set(forms))
-        built: dict[bytes | None, int] = {}
-        steps = []
-        with archive.writing(path) as file:
+        def baked_of(part: pieces.Piece) -> list[str]:
+            return [name for name in part.graph.weights if self.bakes(part.graph.types[name].shape)]
+
+        def compiled(part: pieces.Piece) -> bytes:
+            stored = [numpy_helper.from_array(weight(part.names[name]), name) for name in baked_of(part)]
+            return self._compile(part.graph, to_model(part.graph, stored).SerializeToString())
+
+        forms = [index if baked_of(part) else _form(part.graph) for index, part in enumerate(parts)]
+        distinct = dict(zip(forms, parts, strict=True))
+        builders = 1 if self.toolchain.runner == REFERENCE else flavour().builds_at_once
+        with archive.writing(path) as file, ThreadPoolExecutor(builders) as pool:
             progress("build", 0)
-            for (piece, names), form in zip(parts, forms, strict=True):
-                baked = [name for name in piece.weights if self.bakes(piece.types[name].shape)]
-                if form is None or form not in built:
-                    stored = [numpy_helper.from_array(weight(names[name]), name) for name in baked]
-                    built[form] = file.add_piece(self._compile(piece, to_model(piece, stored).SerializeToString()))
-                    progress("build", (built[form] + 1) / total)
-                steps.append(Step(built[form], {name: names[name] for name in names if name not in baked}))
+            built: dict[object, int] = {}
+            for form, plan in zip(distinct, pool.map(compiled, distinct.values()), strict=True):
+                built[form] = file.add_piece(plan)
+                progress("build", len(built) / len(distinct))
+            steps = []
+            for part, form in zip(parts, forms, strict=True):
+                names = {name: part.names[name] for name in part.names if name not in baked_of(part)}
+                steps.append(Step(built[form], names, part.kernel))
             unbaked = [key for key in graph.weights if not self.bakes(graph.types[key].shape)]
             tensors = (
                 *(self._spec(graph, name, "input") for name in graph.inputs),
@@ -80,3 +88,7 @@ class GraphRecipe:
         return TensorSpec(
             name, role, dtype, low, best, high, tuple(str(d) if isinstance(d, Dim) else "" for d in shape)
         )
+
+
+def _form(piece: Graph) -> bytes:
+    return to_model(piece).SerializeToString()

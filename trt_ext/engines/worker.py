@@ -77,7 +77,7 @@ def _compile_kernels(file: EngineFile, card: Gpu, progress: Progress) -> None:
     if file.program and file.program.runner == REFERENCE:
         return
     progress("kernels", 0)
-    loader = Loader(file.path, card)
+    loader = Loader(file, card)
     for index, piece in enumerate(file.pieces(), start=1):
         plan = loader.load(piece)
         context, config = loader.create_context(plan)

@@ -178,7 +178,8 @@ class ImagePrompts:
 
 
 def _hacks(network: Network) -> Iterator[tuple[str, Any, tuple[int, int]]]:
-    for key, (_, attention) in network.attentions.items():
+    for key, block in network.blocks.items():
+        attention = block.attn2
         for hack in attention.ipadapter_hacks if is_image_attention(vars(attention).get("forward")) else ():
             known = inspect.getclosurevars(inspect.unwrap(hack)).nonlocals
             yield key, known.get("self"), (known.get("number", 0), known.get("transformer_index", 0))

@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 
 from . import layers as nn
 from .architecture import Architecture, Block, Layer
-from .features import PERTURBED
 from .graph import Dim, Graph, Shape
+from .transformer import Transformer
 
 BATCH = Dim("batch")
 
@@ -91,51 +91,14 @@ class Blocks:
         return self.finish(g.op("Add", shortcut, h), channels, x.level)
 
     def transformer(self, layer: Layer, x: Map) -> Map:
-        g, key, channels = self.g, layer.key, x.channels
-        project = nn.linear if layer.linear_projection else nn.pointwise
-        h = nn.group_norm(g, nn.channels_first(g, x.value), f"{key}.norm", channels, self.arch.groups, 1e-6)
-        h = g.cut(project(g, nn.channels_last(g, h), f"{key}.proj_in", channels, channels), x.shape)
+        g, transformer = self.g, Transformer(self.g, self.arch, layer, Dim("pixels", x.level))
+        h = nn.group_norm(g, nn.channels_first(g, x.value), f"{layer.key}.norm", x.channels, self.arch.groups, 1e-6)
+        h = transformer.project(g.op("Reshape", nn.channels_last(g, h), g.ints(0, -1, x.channels)), "proj_in")
         for index in range(layer.depth):
-            block = f"{key}.transformer_blocks.{index}"
-            h = g.cut(self.transformer_block(replace(x, value=h), block, layer.heads), x.shape)
-        h = g.op("Add", project(g, h, f"{key}.proj_out", channels, channels), x.value)
-        return replace(x, value=g.cut(h, x.shape))
-
-    def transformer_block(self, x: Map, key: str, heads: int) -> str:
-        g, channels = self.g, x.channels
-        h = g.op("Reshape", x.value, g.ints(0, -1, channels))
-        flat = (BATCH, Dim("pixels", x.level), channels)
-
-        def project(x: str, name: str, inputs: int = channels) -> str:
-            return nn.linear(g, x, f"{key}.{name}", inputs, channels, bias="to_out" in name)
-
-        normed = nn.layer_norm(g, h, f"{key}.norm1", channels)
-        q, k, v = (project(normed, f"attn1.to_{name}") for name in "qkv")
-        attended = nn.attention(g, q, k, v, channels, heads)
-        if key in self.arch.features.perturbed:
-            attended = g.op("Where", g.op("Greater", PERTURBED, g.constant(0.5)), v, attended)
-        h = g.op("Add", project(attended, "attn1.to_out.0"), h)
-
-        q = project(nn.layer_norm(g, h, f"{key}.norm2", channels), "attn2.to_q")
-        g.seam(flat, h, q)
-        k, v = (project(self.context, f"attn2.to_{name}", self.arch.context_channels) for name in "kv")
-        attended = nn.attention(g, q, k, v, channels, heads)
-        g.seam(flat, attended)
-        for k, v in self.image_prompts.get(key, ()):
-            attended = g.op("Add", attended, nn.attention(g, q, k, v, channels, heads))
-        h = g.op("Add", project(attended, "attn2.to_out.0"), h)
-
-        normed = nn.layer_norm(g, h, f"{key}.norm3", channels)
-        h = g.op("Add", self.feed_forward(normed, f"{key}.ff.net", channels), h)
-        return g.op("Reshape", h, g.op("Shape", x.value))
-
-    def feed_forward(self, x: str, key: str, channels: int) -> str:
-        """Each half gets its bias after the split. Given a constant one before, TensorRT for RTX drops the gate's."""
-        g, inner = self.g, 4 * channels
-        both = nn.linear(g, x, f"{key}.0.proj", channels, 2 * inner, bias=False)
-        bias = g.op("Reshape", g.weight(f"{key}.0.proj.bias", 2 * inner), g.ints(1, 1, -1))
-        value, gate = (g.op("Add", *(nn.part(g, x, 2, start, inner) for x in (both, bias))) for start in (0, inner))
-        return nn.linear(g, g.op("Mul", value, g.op("Gelu", gate)), f"{key}.2", inner, channels)
+            key = f"{layer.key}.transformer_blocks.{index}"
+            h = transformer.block(h, key, self.context, self.image_prompts.get(key, ()))
+        h = g.op("Reshape", transformer.project(h, "proj_out"), g.op("Shape", x.value))
+        return replace(x, value=g.cut(g.op("Add", h, x.value), x.shape))
 
     def down(self, layer: Layer, x: Map) -> Map:
         h = self.conv(nn.channels_first(self.g, x.value), f"{layer.key}.op", x.channels, x.channels, stride=2)

@@ -34,6 +34,7 @@ class Features:
     image_tokens: tuple[int, ...] = ()  # of each IP-Adapter
     freeu: tuple[int, ...] = ()  # the output blocks before which it acts
     perturbed: tuple[str, ...] = ()  # the transformer blocks in which perturbed-attention guidance acts
+    fp8: bool = False  # see `fp8.py`
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Features:
@@ -54,5 +55,6 @@ def purpose(network: str, features: Features) -> list[str]:
         "FreeU": features.freeu,
         "PAG": features.perturbed,
         "Tiling": features.circular,
+        "FP8": features.fp8,
     }
     return [name for name, is_used in used.items() if is_used]

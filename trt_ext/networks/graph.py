@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+
+# The kinds of kernel. An attention's name goes on with its number of heads.
+ATTENTION, PRODUCT, FP8_PRODUCT = "attention", "product", "fp8-product"
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,7 @@ class Node(NamedTuple):
 
 @dataclass
 class Graph:
-    """Values are plain names. `types` has those that enter or leave the graph, or cross a cut."""
+    """Values are plain names. `types` has those that enter or leave the graph, or may cross a cut."""
 
     dtype: str
     nodes: list[Node] = field(default_factory=list)
@@ -58,16 +62,16 @@ class Graph:
     types: dict[str, TensorType] = field(default_factory=dict)
     constants: dict[str, np.ndarray] = field(default_factory=dict)
     cuts: list[int] = field(default_factory=list)
-    seams: dict[int, dict[str, TensorType]] = field(default_factory=dict)  # with the values that cross each
+    kernels: dict[tuple[int, int], str] = field(default_factory=dict)  # by their spans of nodes
 
     def input(self, name: str, shape: Shape, dtype: str | None = None) -> str:
         self.inputs.append(name)
         self.types[name] = TensorType(dtype or self.dtype, shape)
         return name
 
-    def weight(self, key: str, *shape: int) -> str:
+    def weight(self, key: str, *shape: int, dtype: str | None = None) -> str:
         self.weights.append(key)
-        self.types[key] = TensorType(self.dtype, shape)
+        self.types[key] = TensorType(dtype or self.dtype, shape)
         return key
 
     def constant(self, value: Any, dtype: str | None = None) -> str:
@@ -99,14 +103,12 @@ class Graph:
         self.end_piece()
         return value
 
-    def seam(self, shape: Shape, *crossing: str) -> None:
-        """Marks where work on the prompt begins or ends. It is a cut only after `open_seams`."""
-        self.seams[len(self.nodes)] = dict.fromkeys(crossing, TensorType(self.dtype, shape))
-
-    def open_seams(self) -> None:
-        for crossing in self.seams.values():
-            self.types |= crossing
-        self.cuts = sorted({*self.cuts, *self.seams})
+    @contextmanager
+    def kernel(self, name: str) -> Iterator[None]:
+        """Marks nodes that can be a piece of their own. All values that are in use across them must be kept."""
+        start = len(self.nodes)
+        yield
+        self.kernels[start, len(self.nodes)] = name
 
     def output(self, name: str, value: str, shape: Shape) -> None:
         self.nodes.append(Node("Identity", (value,), name, {}))

@@ -23,17 +23,18 @@ def silu(g: Graph, x: str) -> str:
     return g.op("Mul", x, g.op("Sigmoid", x))
 
 
-def linear(g: Graph, x: str, key: str, inputs: int, outputs: int, bias: bool = True) -> str:
-    weight = g.weight(f"{key}.weight", outputs, inputs)
-    x = g.op("MatMul", x, g.op("Transpose", weight, perm=[1, 0]))
-    return g.op("Add", x, g.weight(f"{key}.bias", outputs)) if bias else x
+def product(g: Graph, x: str, weight: str) -> str:
+    return g.op("MatMul", x, g.op("Transpose", weight, perm=[1, 0]))
+
+
+def linear(g: Graph, x: str, key: str, inputs: int, outputs: int) -> str:
+    return g.op("Add", product(g, x, g.weight(f"{key}.weight", outputs, inputs)), g.weight(f"{key}.bias", outputs))
 
 
 def pointwise(g: Graph, x: str, key: str, inputs: int, outputs: int) -> str:
     """A 1x1 convolution of a channels-last tensor, as the matrix product that it is."""
     weight = g.op("Reshape", g.weight(f"{key}.weight", outputs, inputs, 1, 1), g.ints(outputs, inputs))
-    x = g.op("MatMul", x, g.op("Transpose", weight, perm=[1, 0]))
-    return g.op("Add", x, g.weight(f"{key}.bias", outputs))
+    return g.op("Add", product(g, x, weight), g.weight(f"{key}.bias", outputs))
 
 
 def conv(

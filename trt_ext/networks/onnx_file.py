@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import onnx
@@ -14,7 +14,8 @@ from .graph import Dim, Graph, Node
 # onnx would write its own, and its checker, which does not know them, is never called.
 _OPSET = 21
 _IR_VERSION = 10
-_ELEMENT_TYPES = {"float16": TensorProto.FLOAT16, "float32": TensorProto.FLOAT}
+_FLOAT8E4M3FN = 17  # onnx 1.12 has no name for it
+_ELEMENT_TYPES = {"float16": TensorProto.FLOAT16, "float32": TensorProto.FLOAT, "float8_e4m3fn": _FLOAT8E4M3FN}
 
 
 def to_model(graph: Graph, stored: Sequence[TensorProto] = ()) -> onnx.ModelProto:
@@ -34,9 +35,8 @@ def to_model(graph: Graph, stored: Sequence[TensorProto] = ()) -> onnx.ModelProt
 
 
 def _node(node: Node) -> onnx.NodeProto:
-    attributes: Mapping[str, Any] = node.attributes
-    if node.op == "Cast":
-        attributes = {"to": _ELEMENT_TYPES[attributes["to"]]}
+    types = {name: _ELEMENT_TYPES[node.attributes[name]] for name in ("to", "output_dtype") if name in node.attributes}
+    attributes: dict[str, Any] = node.attributes | types
     return helper.make_node(node.op, node.inputs, [node.output], name=f"{node.op}_{node.output}", **attributes)
 
 

@@ -6,23 +6,31 @@ once, as a small graph, and run wherever it occurs.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
-from .graph import Graph, Node
+from .graph import ATTENTION, FP8_PRODUCT, PRODUCT, Graph, Node
 
 
-def cut(graph: Graph) -> Iterator[tuple[Graph, dict[str, str]]]:
-    """Each piece in running order, with the whole graph's name for each of its inputs, weights and outputs.
+class Piece(NamedTuple):
+    graph: Graph  # it numbers its values by itself, so pieces of the same form are equal, name for name
+    names: dict[str, str]  # the whole graph's name for each of its inputs, weights and outputs
+    kernel: str  # where it is nothing else
 
-    A piece numbers its values by itself, so pieces of the same form are equal, name for name.
-    """
+
+def cut(graph: Graph, apart: Collection[str] = (ATTENTION, PRODUCT, FP8_PRODUCT)) -> Iterator[Piece]:
+    """In running order. Each kernel of the kinds `apart` is a piece of its own."""
+    kernels = {span: kernel for span, kernel in graph.kernels.items() if kernel.partition(" ")[0] in apart}
+    last_read = {name: index for index, node in enumerate(graph.nodes) for name in node.inputs}
     weights = set(graph.weights)
-    for start, end in pairwise([0, *graph.cuts]):
-        yield _piece(graph, graph.nodes[start:end], weights)
+    for start, end in pairwise(sorted({0, *graph.cuts, *(edge for span in kernels for edge in span)})):
+        nodes = graph.nodes[start:end]
+        leaving = {node.output for node in nodes if last_read.get(node.output, end) >= end}
+        yield Piece(*_piece(graph, nodes, weights, leaving), kernels.get((start, end), ""))
 
 
-def _piece(whole: Graph, nodes: Sequence[Node], weights: set[str]) -> tuple[Graph, dict[str, str]]:
+def _piece(whole: Graph, nodes: Sequence[Node], weights: set[str], leaving: set[str]) -> tuple[Graph, dict[str, str]]:
     piece = Graph(whole.dtype)
     local: dict[str, str] = {"": ""}  # an empty name is an omitted operand
 
@@ -39,7 +47,7 @@ def _piece(whole: Graph, nodes: Sequence[Node], weights: set[str]) -> tuple[Grap
 
     for node in nodes:
         local[node.output] = piece.op(node.op, *map(operand, node.inputs), **node.attributes)
-        if node.output in whole.types:
+        if node.output in leaving:
             piece.outputs.append(local[node.output])
             piece.types[local[node.output]] = whole.types[node.output]
     return piece, {inner: outer for outer, inner in local.items() if inner in piece.types}

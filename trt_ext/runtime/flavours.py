@@ -25,6 +25,7 @@ class Classic:
     """Kernels are chosen by timing them during the build, so a build needs the GPU and fits only its model."""
 
     name = "tensorrt"
+    builds_at_once = 1  # others would disturb the timing
 
     def __init__(self, trt: Any) -> None:
         self.trt = trt
@@ -52,8 +53,11 @@ class Classic:
         """The cache of kernels compiled at run time, or None where there is no such thing."""
         return None
 
-    def create_context(self, engine: Any, kernel_cache: Any) -> tuple[Any, Any]:
-        """A context that takes its scratch memory from us, and whatever must outlive it."""
+    def create_context(self, engine: Any, kernel_cache: Any, specialises: bool) -> tuple[Any, Any]:
+        """A context that takes its scratch memory from us, and whatever must outlive it.
+
+        One that `specialises` compiles kernels for each new shape of a dynamic input, before it runs.
+        """
         return engine.create_execution_context(self.trt.ExecutionContextAllocationStrategy.USER_MANAGED), None
 
 
@@ -61,6 +65,7 @@ class Rtx(Classic):
     """Builds on the CPU for many GPUs at once, and compiles the kernels when a context is made."""
 
     name = "tensorrt-rtx"
+    builds_at_once = 4
 
     def target(self, gpu: Gpu | None) -> str:
         if gpu and gpu.capability < _TURING:
@@ -82,11 +87,15 @@ class Rtx(Classic):
             _log.info("The saved kernels are from another GPU or driver, and will be compiled again.")
         return cache
 
-    def create_context(self, engine: Any, kernel_cache: Any) -> tuple[Any, Any]:
+    def create_context(self, engine: Any, kernel_cache: Any, specialises: bool) -> tuple[Any, Any]:
         config = self._runtime_config(engine)
         config.set_execution_context_allocation_strategy(self.trt.ExecutionContextAllocationStrategy.USER_MANAGED)
         # LAZY would change kernels, and so pixels, between steps, and a CUDA graph would keep the slow ones.
-        config.dynamic_shapes_kernel_specialization_strategy = self.trt.DynamicShapesKernelSpecializationStrategy.EAGER
+        config.dynamic_shapes_kernel_specialization_strategy = (
+            self.trt.DynamicShapesKernelSpecializationStrategy.EAGER
+            if specialises
+            else self.trt.DynamicShapesKernelSpecializationStrategy.NONE
+        )
         if not config.set_runtime_cache(kernel_cache):
             raise LoadError(f"TensorRT refused the kernel cache{self.logger.said()}. Rebuild the engine.")
         return engine.create_execution_context(config), config

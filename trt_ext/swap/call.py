@@ -28,6 +28,7 @@ class Call(NamedTuple):
     y: Tensor | None
     pytorch: Callable[[Tensor, Tensor], Any]  # the host's own forward, for this or another sample and timesteps
     more: Mapping[str, Tensor] = MappingProxyType({})  # the graph's other inputs
+    tolerance: float = TOLERANCE
 
     @property
     def shape(self) -> Shape:
@@ -37,10 +38,6 @@ class Call(NamedTuple):
     def inputs(self) -> dict[str, Tensor]:
         inputs = {"sample": self.sample, "timesteps": self.timesteps, "encoder_hidden_states": self.context}
         return {**inputs, **({} if self.y is None else {"y": self.y}), **self.more}
-
-    @property
-    def tolerance(self) -> float:
-        return TOLERANCE
 
     def on_pytorch(self) -> Result:
         return self.pytorch(self.sample, self.timesteps)

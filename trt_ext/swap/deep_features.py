@@ -80,6 +80,10 @@ class DeepFeatures:
         self._kept[self._place] = _Kept(self._step, conditions, [each.clone() for each in _prompt(call)], features)
         return result
 
+    def take_back(self) -> None:
+        """The call that has begun will be made again, on a network that has changed."""
+        self._kept, self._place = {}, self._place - 1
+
     def start_pass(self) -> None:
         self._kept, self._timestep = {}, float("inf")
 

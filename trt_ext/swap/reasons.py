@@ -24,6 +24,8 @@ class Why(Enum):
     SLOWER = "PyTorch is faster than the engines for this size."
     FAILED = "The engine failed."
     NOT_FINITE = "The engine's result was not finite, so PyTorch did that step again."
+    NO_FP8 = "FP8 needs an RTX 40 card or a later one."
+    UNCALIBRATED = "FP8 could not be calibrated on this model."
     CONTROLNET = "The ControlNet model is not one that the engine can run as it is."
     VAE = "The VAE is not one that the engine can run as it is."
     UPSCALER = "The upscaler is not one that the engine can run as it is."

@@ -5,7 +5,10 @@ from __future__ import annotations
 import logging
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -15,21 +18,22 @@ from ..engines.cache import EngineCache, Entry
 from ..engines.profile import Shape
 from ..engines.program import Program
 from ..engines.toolchain import REFERENCE, Toolchain
-from ..errors import DamagedError, TrtExtError
-from ..networks.architecture import Design
+from ..errors import TrtExtError
+from ..networks.architecture import Design, with_features
 from ..networks.features import purpose
 from ..runtime.gpu import gpu
+from . import fp8
 from .call import Call, Result
 from .check import AnyCall, is_finite
 from .deep_features import DeepFeatures
-from .engine import SwapEngine
 from .faults import FAULTS, reason_for
+from .loaded import LoadedEngines
+from .presumption import Outdated, Presumed, Presumption
 from .reasons import Reason, Refused, Why
 from .router import Route, choose, misses
 from .watch import Watch
-from .weights import HostWeights, Network, is_tight, room_for
+from .weights import HostWeights, Network, is_tight
 
-_KEPT_ENGINES = 16  # a Forge's tiled VAE goes through a dozen shapes
 # For each network but the UNet: its name in the log, and the reason for one that we do not know or that is patched.
 _OTHERS = {
     "controlnet": ("a ControlNet model ", Why.CONTROLNET),
@@ -40,6 +44,7 @@ _OTHERS = {
 _log = logging.getLogger("trt_ext")
 
 Prepare = Callable[[AnyCall, Network], Reason | None]
+_Answer = TypeVar("_Answer")
 _Key = tuple[str, Shape, str | None]  # the architecture, the shape, and the weights where they matter
 
 
@@ -59,15 +64,18 @@ class Swap:
         self._name, self._unknown = _OTHERS.get(network, ("", Why.MODIFIED))
         self.calls: Counter[str] = Counter()  # by what ran: an engine's id, or "pytorch"
         self.deep = DeepFeatures()
+        self.wants_fp8 = False
+        self.without_fp8: Reason | None = None  # why the latest call did without it, where it was wanted
         self.last: Entry | Reason | None = None
         self._attention, self._insist = attention, runner == REFERENCE
         self._weights = HostWeights("float32" if runner == REFERENCE else "float16", runner != REFERENCE, guess_passes)
         self._entries: list[Entry] | None = None
         self._routed_over: object = None
         self._routes: dict[_Key, Route] = {}
-        self._engines: dict[Entry, SwapEngine] = {}
+        self._engines = LoadedEngines(cache)
         self._used: set[Entry] = set()
-        self._told: set[Reason] = set()
+        self._told: set[tuple[str, Reason]] = set()
+        self._presumption: Presumption | None = None
         self.device: torch.device | None = None
         self._tight: bool | None = None  # asked once a pass
 
@@ -87,23 +95,28 @@ class Swap:
             raise Refused(Reason(self._unknown, network.detail))
         return network
 
+    def with_network(self, watch: Watch, work: Callable[[Network], _Answer]) -> _Answer:
+        """`work` reads one call and gives it to `run`. It is done twice if the network has changed in mid-pass."""
+        if self._presumption and self._presumption.holds and isinstance(self.last, Entry):
+            with suppress(Outdated):
+                return work(Presumed(self._presumption, watch.look))
+        self._presumption = None
+        return work(self.look(watch))
+
     def run(self, call: AnyCall, host: Network, architecture: Design, prepare: Prepare | None = None) -> Result:
         """The call's result, from an engine or from PyTorch. `architecture` is the host's, with the call's features.
 
         `prepare` sees each call that an engine could take, and may build one, or give a reason for PyTorch.
         """
-        self.architecture = architecture
         self.deep.begin(call)
         try:
-            call = call.fitted(architecture)
-        except Refused as refusal:
-            obstacle: Reason | None = refusal.reason
-        else:
-            obstacle = self._admit(call, host) or (prepare(call, host) if prepare else None)
-        try:
-            route = Route(obstacle) if obstacle else self.route(call, host)
-        except torch.cuda.OutOfMemoryError as fault:  # for a checksum or a copy
-            route = Route(reason_for(fault, call.sample.device))
+            return self._run(call, host, architecture, prepare)
+        except Outdated:
+            self.deep.take_back()
+            raise
+
+    def _run(self, call: AnyCall, host: Network, architecture: Design, prepare: Prepare | None) -> Result:
+        route, call = self._best_route(call, host, architecture, prepare)
         if isinstance(outcome := route.target, Entry):
             try:
                 if self.deep.is_on:  # not timed: the verdict is for whole steps
@@ -111,6 +124,9 @@ class Swap:
                 else:
                     with route.timing(call.sample.device):
                         result = self._infer(host, outcome, call)
+                host.confirm()
+                if isinstance(call, Call):
+                    self._presumption = self._presumption or Presumption(host)
                 if is_finite(result):
                     self.note(outcome)
                     return result
@@ -119,9 +135,47 @@ class Swap:
             except FAULTS as fault:
                 reason = reason_for(fault, call.sample.device)
                 route = self._give_up(self._key(call, host), reason)
+        host.confirm()
         self.note(route.target)
         with route.timing(call.sample.device):
             return call.on_pytorch()
+
+    def _best_route(
+        self, call: AnyCall, host: Network, architecture: Design, prepare: Prepare | None
+    ) -> tuple[Route, AnyCall]:
+        """Where FP8 is wanted and cannot be had, the plain engine comes before PyTorch."""
+        self.without_fp8 = None
+        if self.wants_fp8 and isinstance(call, Call):
+            narrow = with_features(architecture, replace(architecture.features, fp8=True))
+            route, fitted = self._find_route(call._replace(tolerance=fp8.TOLERANCE), host, narrow, prepare)
+            if isinstance(route.target, Entry):
+                return route, fitted
+            self.without_fp8 = route.target
+            self._tell("Running without FP8.", route.target)
+        return self._find_route(call, host, architecture, prepare)
+
+    def _find_route(
+        self, call: AnyCall, host: Network, architecture: Design, prepare: Prepare | None
+    ) -> tuple[Route, AnyCall]:
+        """With the call as the graph takes it."""
+        self.architecture = architecture
+        try:
+            call = call.fitted(architecture)
+        except Refused as refusal:
+            return Route(refusal.reason), call
+        try:
+            obstacle = self._admit(call, host) or (prepare(call, host) if prepare else None)
+            if not obstacle and architecture.features.fp8 and isinstance(call, Call) and self.listed():
+                weights = self._weights.for_fp8_engine(host, call)  # calibrates on the real call, not on a check's
+                obstacle = weights if isinstance(weights, Reason) else None
+            return Route(obstacle) if obstacle else self.route(call, host), call
+        except torch.cuda.OutOfMemoryError as fault:  # for a checksum or a copy
+            return Route(reason_for(fault, call.sample.device)), call
+
+    def _tell(self, what: str, reason: Reason) -> None:
+        if (what, reason) not in self._told:
+            self._told.add((what, reason))
+            _log.warning("%s %s", what, reason)
 
     def _admit(self, call: AnyCall, host: Network) -> Reason | None:
         """Why no engine at all could take this call, if so."""
@@ -134,6 +188,8 @@ class Swap:
             and (dtype := _computing_dtype(call.sample)) != torch.float16
         ):
             return Reason(Why.PRECISION, f"It uses {dtype}.")
+        if self.architecture.features.fp8 and (reason := fp8.refusal(self.runner, device.index or 0)):
+            return reason
         if self.device != device:
             try:
                 self.toolchain = Toolchain.current(self.runner, device.index or 0)
@@ -145,7 +201,7 @@ class Swap:
             self.listed()
         except TrtExtError as error:
             return Reason(Why.FAILED, str(error))
-        return self._weights.begin(host, device)
+        return self._weights.begin(host, call)
 
     def route(self, call: AnyCall, host: Network) -> Route:
         """Checks the engines that have no verdict for this shape yet."""
@@ -153,6 +209,7 @@ class Swap:
         route = self._routes.get(key)
         outdated = bool(route and route.pace and route.pace.has_changed())
         if route is None or outdated:
+            host.confirm()
             entries = self.fitting(call, host)
             conditions = self._conditions(call)
             if key[2] and not isinstance(call, Call):
@@ -175,7 +232,7 @@ class Swap:
             self._entries = [entry for entry in self.cache.entries() if entry.toolchain == self.toolchain]
             if self._routed_over != (state := (self._entries, self._attention())):
                 self._routes, self._routed_over = {}, state
-                self._unload(lambda entry: entry not in state[0])
+                self._engines.unload(lambda entry: entry not in state[0])
         architecture = self.architecture.id
         return [entry for entry in self._entries if entry.architecture == architecture]
 
@@ -191,9 +248,8 @@ class Swap:
             outcome.mark_used()
         self.last = outcome
         self.calls[outcome.id if isinstance(outcome, Entry) else "pytorch"] += 1
-        if isinstance(outcome, Reason) and outcome not in self._told:
-            self._told.add(outcome)
-            _log.warning("Running %son PyTorch. %s", self._name, outcome)
+        if isinstance(outcome, Reason):
+            self._tell(f"Running {self._name}on PyTorch.", outcome)
 
     def refresh(self) -> None:
         """Reads the cache again at the next call, and gives engines that failed another chance."""
@@ -204,24 +260,25 @@ class Swap:
 
     def doubt_weights(self) -> None:
         """For a host that knows it has rewritten them within a pass."""
+        self._presumption = None
         self._weights.doubt()
         self.deep.clear()
 
     def unload_baked(self) -> None:
-        self._unload(lambda entry: entry.kind == "baked")
+        self._engines.unload(lambda entry: entry.kind == "baked")
 
     def release_memory(self) -> None:
         """Between sampling passes, so that the host can decode or offload. Shared engines stay ready."""
         self._weights.release()
         self.deep.clear()
-        self._tight = None
+        self._tight = self._presumption = None
         for engine in self._engines.values():
             engine.release_memory()
 
     def close(self) -> None:
         """Unloads everything. The next call starts afresh."""
         self.release_memory()
-        self._unload(lambda entry: True)
+        self._engines.unload(lambda entry: True)
         self._entries, self._routes = None, {}
 
     def _key(self, call: AnyCall, host: Network) -> _Key:
@@ -231,12 +288,12 @@ class Swap:
         shape = call.shape
         covering = [entry for entry in self.listed() if not misses(entry, shape)]
         if covering and not isinstance(call, Call):
-            return self.architecture.id, shape, f"{call.sample.dtype} {self._weights.fingerprint(host, call)[:12]}"
+            return self.architecture.id, shape, f"{call.sample.dtype} {self._weights.fingerprint(host)[:12]}"
         baked = [entry.fingerprint for entry in covering if entry.fingerprint]
         if not baked:
             return self.architecture.id, shape, None
-        fingerprint = self._weights.fingerprint(host, call)
-        self._unload(lambda entry: entry.fingerprint not in (None, fingerprint))
+        fingerprint = self._weights.fingerprint(host)
+        self._engines.unload(lambda entry: entry.fingerprint not in (None, fingerprint))
         return self.architecture.id, shape, fingerprint if fingerprint in baked else None
 
     def _conditions(self, call: AnyCall) -> str:
@@ -248,38 +305,26 @@ class Swap:
         return _answer(call, self._outputs(host, entry, call, None, {}))
 
     def _infer_with_cache(self, host: Network, entry: Entry, call: AnyCall) -> Result:
-        program, outputs = self._engine(entry, call.sample.device).program, partial(self._outputs, host, entry, call)
+        program = self._engines.use(entry, call.sample.device).program
+        outputs = partial(self._outputs, host, entry, call)
         return _answer(call, [self.deep.run(call, host, entry, program, outputs)])
 
     def _outputs(
         self, host: Network, entry: Entry, call: AnyCall, part: Program | None, more: dict[str, Tensor]
     ) -> list[Tensor]:
-        weights = Binding({}) if entry.fingerprint else self._weights.for_shared_engine(host, call)
+        if entry.features.fp8 and isinstance(call, Call):
+            weights = self._weights.for_fp8_engine(host, call)
+        else:
+            weights = Binding({}) if entry.fingerprint else self._weights.for_shared_engine(host, call)
         if isinstance(weights, Reason):
             raise Refused(weights)
-        engine = self._engine(entry, call.sample.device)
+        engine = self._engines.use(entry, call.sample.device)
         results = engine.outputs_of(part or engine.program, call.inputs | more, weights)
         if self._tight is None:
             self._tight = is_tight(engine.tensors["sample"].device)
         if self._tight:  # torch mostly gives the same block back, so the CUDA graph stays valid
             engine.release_memory()
         return results
-
-    def _engine(self, entry: Entry, device: torch.device) -> SwapEngine:
-        engine = self._engines.pop(entry, None)
-        if engine is None:
-            if entry.fingerprint and not room_for(entry.bytes, device):
-                raise Refused(Reason(Why.NO_MEMORY, f"Engine {entry.id} takes {entry.bytes / 2**30:.1f} GiB."))
-            if len(self._engines) >= _KEPT_ENGINES:
-                self._engines.pop(next(iter(self._engines))).reset()
-            engine = SwapEngine(entry.path)
-            try:
-                engine.load(device)
-            except DamagedError:
-                self.cache.damaged.add(entry)
-                raise
-        self._engines[entry] = engine
-        return engine
 
     def _give_up(self, key: _Key, reason: Reason) -> Route:
         """Not tried again on every step, only after `refresh`."""
@@ -290,11 +335,7 @@ class Swap:
 
     def _unload_unrouted(self) -> None:
         routed = {route.target for route in self._routes.values()}
-        self._unload(lambda entry: entry not in routed)
-
-    def _unload(self, unwanted: Callable[[Entry], bool]) -> None:
-        for entry in list(filter(unwanted, self._engines)):
-            self._engines.pop(entry).reset()
+        self._engines.unload(lambda entry: entry not in routed)
 
 
 def _answer(call: AnyCall, outputs: list[Tensor]) -> Result:

@@ -73,7 +73,7 @@ class Watch:
         if set(map(type, weights.values())) != self._weight_types:  # one was removed, or quantised
             self._inspect()
             return self.look()
-        return Network(self._architecture, weights, self._derivations, self._attentions, self._inspection)
+        return Network(self._architecture, weights, self._derivations, self._blocks, self._inspection)
 
     def __deepcopy__(self, memo: object) -> None:
         """A copy of the UNet that carries us needs a watch of its own."""
@@ -127,11 +127,10 @@ class Watch:
             self._rules.derivation(named[owner.removesuffix(".base_layer")], leaf) for owner, _, leaf in places
         )
         self._derivations = {key: derive for key, derive in zip(self._keys, derivations, strict=True) if derive}
-        blocks = {
+        self._blocks = {
             key: named[names[f"{key}.norm1.weight"].rpartition(".norm1.")[0]]
             for key in (design.transformer_blocks if isinstance(design, Architecture) else ())
         }
-        self._attentions = {key: (block.attn1, block.attn2) for key, block in blocks.items()}
         self._holders = [named[owner]._parameters for owner, _, _ in places]
         self._leaves = [leaf for _, _, leaf in places]
         self._weight_types = set(map(type, map(dict.get, self._holders, self._leaves)))

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Generic
 
 import torch
 from torch import Tensor
 
 from ..engines import memory
-from ..engines.binding import Binding, is_plain
+from ..engines.binding import Binding, Overlay, is_plain
 from ..engines.fingerprint import fingerprint
 from ..networks.architecture import AnyDesign
+from . import fp8
 from .call import Call
 from .check import AnyCall
-from .reasons import Reason, Why
+from .reasons import Reason, Refused, Why
 
 _PAUSE_SECONDS = 1.0
 _SPARE_BYTES = 2 * 2**30  # for the picture itself: on Windows a full card crawls instead of failing
@@ -31,15 +33,18 @@ class Network(Binding, Generic[AnyDesign]):
         architecture: AnyDesign,
         stored: Mapping[str, Tensor],
         derivations: Mapping[str, Derivation],
-        attentions: Mapping[str, tuple[Any, Any]],
+        blocks: Mapping[str, Any],
         inspection: object,
     ) -> None:
-        """`derivations` are for weights with an unmerged LoRA or a scale. `attentions` has the self- and the
-        cross-attention of each transformer block. `inspection` is another object whenever a module has changed.
+        """`derivations` are for weights with an unmerged LoRA or a scale. `blocks` are the modules of the transformer
+        blocks. `inspection` is another object whenever a module has changed.
         """
         super().__init__(stored)
         self.architecture, self.derivations, self.inspection = architecture, derivations, inspection
-        self.attentions = attentions
+        self.blocks = blocks
+
+    def confirm(self) -> None:
+        """Raises `Outdated` if the network was only presumed to be so, and is not."""
 
     def value(self, key: str) -> Tensor:
         """What PyTorch would compute with."""
@@ -65,18 +70,22 @@ class HostWeights:
         self._layout: object = None
         self._problem: Reason | None = None
         self._awkward: list[str] = []  # those that an engine cannot read where they lie
-        self._copies: dict[str, Tensor] = {}
+        self._copies = Binding({})
         self._copies_current = False
         self._fingerprint: str | None = None
         self._timestep, self._last_call = 0.0, 0.0
-        self._followed = False
+        self._unread: Tensor | None = None  # the timesteps of this call
+        self._calibrations = fp8.Calibrations()
+        self._fp8_block: Tensor | None = None
+        self._fp8: Binding | Reason | None = None
 
-    def begin(self, host: Network, device: torch.device) -> Reason | None:
+    def begin(self, host: Network, call: AnyCall) -> Reason | None:
         """Starts a call. Returns why no engine can use these weights, if so."""
-        self._followed = not self._guess_passes
+        device = call.sample.device
+        self._unread = call.timesteps if self._guess_passes and isinstance(call, Call) else None
         if (layout := (host.layout, host.inspection)) != self._layout:
             self.release()
-            self._layout, self._problem, self._awkward = layout, None, list(host.derivations)
+            self._problem, self._awkward = None, list(host.derivations)
             allowed = {device} if self._on_gpu else {device, torch.device("cpu")}
             if away := next((key for key, weight in host.items() if weight.device not in allowed), None):
                 self._problem = Reason(Why.NO_GPU, f"{away} is on {host[away].device}.")
@@ -84,45 +93,67 @@ class HostWeights:
                 self._awkward = [
                     key for key in host if key in host.derivations or not is_plain(host[key], torch.float16)
                 ]
+        self._layout = layout  # the same objects compare at once
         return self._problem
 
-    def fingerprint(self, host: Network, call: AnyCall) -> str:
-        self._follow_passes(call)
+    def fingerprint(self, host: Network) -> str:
+        self._follow_passes()
         self._fingerprint = self._fingerprint or fingerprint(host, host.value, self._dtype)
         return self._fingerprint
 
     def for_shared_engine(self, host: Network, call: AnyCall) -> Binding | Reason:
         if not self._awkward:
             return host
-        self._follow_passes(call)
+        self._follow_passes()
         if not self._copies:
             size = sum(2 * host[key].numel() for key in self._awkward)
             if not room_for(size, call.sample.device):
                 return Reason(Why.NO_MEMORY, f"It needs fp16 copies of weights that take {size / 2**30:.1f} GiB.")
             with torch.inference_mode(False):
-                self._copies = {
-                    key: torch.empty(host[key].shape, dtype=getattr(torch, self._dtype), device=host[key].device)
-                    for key in self._awkward
-                }
+                empty = partial(
+                    torch.empty_like, dtype=getattr(torch, self._dtype), memory_format=torch.contiguous_format
+                )
+                self._copies = Binding({key: empty(host[key]) for key in self._awkward})
         if not self._copies_current:
             for key, copy in self._copies.items():
                 copy.copy_(host.value(key))
             self._copies_current = True
-        return Binding({**host, **self._copies})
+        return Overlay(host, self._copies)
+
+    def for_fp8_engine(self, host: Network, call: Call) -> Binding | Reason:
+        self._follow_passes()
+        if self._fp8 is None:
+            try:
+                self._fp8 = self._rounded(host, call)
+            except Refused as refusal:
+                self._fp8 = refusal.reason
+        return self._fp8 if isinstance(self._fp8, Reason) else Overlay(Overlay(host, self._copies), self._fp8)
+
+    def _rounded(self, host: Network, call: Call) -> Binding | Reason:
+        if isinstance(plain := self.for_shared_engine(host, call), Reason):
+            return plain
+        size, device = fp8.bytes_for(host.architecture, plain, self._dtype), call.sample.device
+        if self._fp8_block is None and not room_for(size, device):
+            return Reason(Why.NO_MEMORY, f"Its FP8 weights take {size / 2**30:.1f} GiB.")
+        inputs = self._calibrations.of(host.blocks, plain, call)
+        with torch.inference_mode(False):
+            if self._fp8_block is None:
+                self._fp8_block = torch.empty(size, dtype=torch.uint8, device=device)
+            return Binding(fp8.rounded(host.architecture, plain, inputs, self._dtype, self._fp8_block))
 
     def release(self) -> None:
-        self._copies = {}
+        self._copies, self._fp8_block = Binding({}), None
         self.doubt()
 
     def doubt(self) -> None:
         """The values may have changed."""
-        self._copies_current, self._fingerprint = False, None
+        self._copies_current, self._fingerprint, self._fp8 = False, None, None
 
-    def _follow_passes(self, call: AnyCall) -> None:
+    def _follow_passes(self) -> None:
         """Timesteps fall within a pass. Reading one waits for the GPU, so it is done only where values matter."""
-        if self._followed or not isinstance(call, Call):
+        if self._unread is None:
             return
-        timestep, now = float(call.timesteps[0]), time.monotonic()
+        timestep, now = float(self._unread[0]), time.monotonic()
         if timestep >= self._timestep or now - self._last_call > _PAUSE_SECONDS:
             self.doubt()
-        self._timestep, self._last_call, self._followed = timestep, now, True
+        self._timestep, self._last_call, self._unread = timestep, now, None

@@ -66,14 +66,21 @@ class Attachment:
         if self._weights_mark != (mark := self._adapter.weights_mark(unet, given["x"].device)):
             self._weights_mark = mark
             swap.doubt_weights()
-        network = swap.look(vars(unet)[_WATCH])
-        return self._adapter.call_unet(network, forward, given, self._runner(unet, network))
+
+        def call(network: Network) -> Any:
+            return self._adapter.call_unet(network, forward, given, self._runner(unet, network))
+
+        return swap.with_network(vars(unet)[_WATCH], call)
 
     def _call_controlnet(self, module: Module, forward: Forward, args: Any, kwargs: Any) -> Any:
         if not is_original(module, "forward", forward):
             raise Refused(Reason(Why.CONTROLNET, "Its forward is replaced."))
-        network, given = self._swaps[module].look(vars(module)[_WATCH]), controlnet_arguments(args, kwargs)
-        return self._adapter.call_controlnet(module, network, forward, given, self._runner(module, network))
+        given = controlnet_arguments(args, kwargs)
+
+        def call(network: Network) -> Any:
+            return self._adapter.call_controlnet(module, network, forward, given, self._runner(module, network))
+
+        return self._swaps[module].with_network(vars(module)[_WATCH], call)
 
     def _runner(self, module: Module, network: Network) -> Run:
         swap = self._swaps[module]

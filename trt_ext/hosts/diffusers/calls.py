@@ -80,14 +80,14 @@ class UNetCalls:
 
     def _image_prompts(self, network: Network, added: Mapping[str, Any]) -> list[Tensor]:
         processors = {
-            key: attention.processor
-            for key, (_, attention) in network.attentions.items()
-            if type(attention.processor).__name__ in IMAGE_ATTENTION
+            key: block.attn2.processor
+            for key, block in network.blocks.items()
+            if type(block.attn2.processor).__name__ in IMAGE_ATTENTION
         }
         embeddings, projects = added.get("image_embeds"), getattr(self.module, "encoder_hid_proj", None) is not None
         if not (processors or projects):
             return []
-        if not (projects and isinstance(embeddings, list) and len(processors) == len(network.attentions)):
+        if not (projects and isinstance(embeddings, list) and len(processors) == len(network.blocks)):
             raise unusable("an IP-Adapter without a list of image embeddings, or on some layers only")
         settings = network.inspection, repr([processor.scale for processor in processors.values()])
         known = self._images
@@ -168,7 +168,7 @@ def _needs_gradients(value: Any) -> bool:
 
 
 def _add_perturbation(additions: Additions, network: Network, batch: int) -> None:
-    names = {key: type(attention.processor).__name__ for key, (attention, _) in network.attentions.items()}
+    names = {key: type(block.attn1.processor).__name__ for key, block in network.blocks.items()}
     parts = {key: PERTURBED_ATTENTION[name] for key, name in names.items() if name in PERTURBED_ATTENTION}
     if parts:
         count = min(parts.values())

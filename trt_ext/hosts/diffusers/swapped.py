@@ -81,7 +81,7 @@ class Swapped(ABC):
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
-            return self._call(self._swap.look(self._watch), args, kwargs)
+            return self._swap.with_network(self._watch, lambda network: self._call(network, args, kwargs))
         except Refused as refusal:
             self._swap.note(refusal.reason)
         return self._hook.original(*args, **kwargs)
@@ -104,6 +104,7 @@ class Swapped(ABC):
             return None
         if wanted and swap.route(call, host).target in wanted:
             return None
+        host.confirm()
         bake = Weights("a pipeline", list(host), host.value) if self._baked else None
         device = call.sample.device.index or 0
         try:

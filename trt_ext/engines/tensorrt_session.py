@@ -1,0 +1,176 @@
+"""Runs an engine's pieces at one set of input shapes, as one CUDA graph."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ..errors import BindError, RunError
+from ..networks import fp8
+from ..runtime.flavours import flavour
+from . import memory, twins
+from .binding import Binding, is_plain
+from .program import Program, Sizes, Step
+
+if TYPE_CHECKING:
+    from .tensorrt_runner import TensorRtRunner
+
+_SCRATCH = ""  # the memory that TensorRT uses within a piece; no tensor has this name
+
+
+class TensorRtSession:
+    """The contexts, buffers and CUDA graph. `program` is the runner's, or a part of it."""
+
+    def __init__(
+        self, runner: TensorRtRunner, program: Program, contexts: list[tuple[Any, Any]], shapes: Mapping[str, Sizes]
+    ) -> None:
+        self._runner, self._program, self._contexts = runner, program, contexts
+        self._graph: torch.cuda.CUDAGraph | None = None
+        self._captured: tuple[int, object] | None = None
+        self._pool = runner.workspace.pool()
+        self._has_run = False
+        self._on_twin: dict[int, bool] = {}  # by piece
+        self._shapes, self._narrow = dict(shapes), set[str]()
+        sizes, lifetimes = {}, {}
+        scratch: dict[int, int] = {}
+        for index, step in enumerate(program.steps):
+            plan, context = runner.plans[step.piece], contexts[step.piece][0]
+            outputs = [name for name in step.names if plan.get_tensor_mode(name).name == "OUTPUT"]
+            if step.piece not in scratch:  # a piece has the same shapes wherever it is used
+                scratch[step.piece] = _set_shapes(context, step, self._shapes)
+            for local in outputs:
+                name, dtype = step.names[local], plan.get_tensor_dtype(local)
+                self._shapes[name] = tuple(context.get_tensor_shape(local))
+                if name not in program.outputs:
+                    sizes[name] = math.prod(self._shapes[name]) * dtype.itemsize
+                    lifetimes[name] = (index, program.last_use[name])
+                if dtype.name == "FP8":
+                    self._narrow.add(name)
+        self._scratch_size = sizes[_SCRATCH] = max(scratch.values())
+        lifetimes[_SCRATCH] = (0, len(program.steps))
+        self._offsets, self._size = memory.lay_out(sizes, lifetimes)
+        self.tensors = {
+            name: torch.empty(self._shapes[name], dtype=getattr(torch, spec.dtype), device=runner.device)
+            for name, spec in (program.inputs | program.outputs).items()
+        }
+
+    def run(self, inputs: Mapping[str, Tensor], weights: Binding, as_graph: bool) -> dict[str, Tensor]:
+        runner, workspace = self._runner, self._runner.workspace
+        with workspace.lock, torch.cuda.device(runner.device):
+            caller = torch.cuda.current_stream()
+            block = workspace.block(self._size)
+            outputs = {name: torch.empty_like(self.tensors[name]) for name in self._program.outputs}
+            workspace.stream.wait_stream(caller)
+            try:
+                with torch.cuda.stream(workspace.stream):
+                    for name, value in inputs.items():
+                        self.tensors[name].copy_(value)
+                    self._launch(block, weights, as_graph)
+                    for name, output in outputs.items():
+                        output.copy_(self.tensors[name])
+            finally:
+                caller.wait_stream(workspace.stream)
+        return outputs
+
+    def _launch(self, block: Tensor, weights: Binding, as_graph: bool) -> None:
+        if as_graph and self._graph is not None and self._captured == (block.data_ptr(), weights.layout):
+            self._graph.replay()
+            self._captured = block.data_ptr(), weights.layout  # the same objects compare at once
+            return
+        self._graph = None
+        enqueue = partial(self._enqueue, block, self._placed(weights))
+        # This run may still compile kernels, which cannot be captured. The GPU works on it during the capture.
+        enqueue()
+        if not self._has_run:
+            self._has_run = True
+            self._runner.loader.save_kernels()
+            self._runner.choices.save()
+        if as_graph:
+            self._graph, self._captured = self._pool.capture(enqueue), (block.data_ptr(), weights.layout)
+
+    def _placed(self, weights: Binding) -> dict[str, Tensor]:
+        """The tensors that lie outside the workspace."""
+        runner = self._runner
+        for key, spec in runner.program.weights.items():
+            weight = weights[key]
+            if weight.device != runner.device or not is_plain(weight, getattr(torch, spec.dtype)):
+                raise BindError(
+                    f"The weight {key} ({weight.dtype} on {weight.device}) cannot be read in place. "
+                    f"Give a contiguous {spec.dtype} tensor of its own on {runner.device}."
+                )
+        return {**{key: weights[key] for key in runner.program.weights}, **runner.held, **self.tensors}
+
+    def _enqueue(self, block: Tensor, placed: Mapping[str, Tensor]) -> None:
+        base, tensors = block.data_ptr(), dict(placed)  # gains the results that twins put in memory of their own
+        views: dict[tuple[int, Sizes, bool], Tensor] = {}
+
+        def tensor(name: str) -> Tensor:
+            if name in tensors:
+                return tensors[name]
+            offset, shape, narrow = place = self._offsets[name], self._shapes[name], name in self._narrow
+            if place not in views:
+                views[place] = memory.typed_view(block, getattr(torch, fp8.DTYPE if narrow else "half"), shape, offset)
+            return views[place]
+
+        def on_plan(step: Step) -> None:
+            context = self._contexts[step.piece][0]
+            for local, name in step.names.items():
+                address = tensors[name].data_ptr() if name in tensors else base + self._offsets[name]
+                if not context.set_tensor_address(local, address):
+                    raise BindError(f"TensorRT refused the memory of {name}{_said()}. Rebuild the engine.")
+            if not context.execute_async_v3(torch.cuda.current_stream().cuda_stream):
+                raise RunError(f"TensorRT failed in piece {step.piece}{_said()}. Free some VRAM, or restart.")
+
+        for piece in {step.piece for step in self._program.steps}:
+            self._contexts[piece][0].set_device_memory(base + self._offsets[_SCRATCH], self._scratch_size)
+        for index, step in enumerate(self._program.steps):
+            if step.kernel and self._on_twin.get(step.piece, True):
+                result, *operands = _twins_operands(step)
+                on_twin = partial(twins.run, step.kernel, tensor(result), *map(tensor, operands))
+                if step.piece not in self._on_twin:
+                    case = " ".join([step.kernel, *(str(tuple(tensor(name).shape)) for name in operands)])
+                    choose = self._runner.choices.prefers_twin
+                    self._on_twin[step.piece] = choose(case, partial(on_plan, step), on_twin, self._pool)
+                if self._on_twin[step.piece]:
+                    tensors[result] = on_twin()
+                del on_twin
+            if not self._on_twin.get(step.piece):
+                on_plan(step)
+            for name in step.names.values():
+                if self._program.last_use[name] == index:
+                    tensors.pop(name, None)
+
+    def close(self) -> None:
+        """Waits for the GPU to finish with our buffers and contexts, before they go."""
+        self._runner.workspace.stream.synchronize()
+
+    def __del__(self) -> None:
+        self._graph = None
+        self._contexts.clear()  # before the runner, which holds their plans
+
+
+def _twins_operands(step: Step) -> list[str]:
+    """The result, the inputs in their order, and any weight."""
+    return [step.names[local] for local in sorted(step.names, key=lambda name: (not name.startswith("value"), name))]
+
+
+def _said() -> str:
+    return flavour().logger.said()
+
+
+def _set_shapes(context: Any, step: Step, shapes: Mapping[str, Sizes]) -> int:
+    """Returns the bytes of scratch memory that the piece needs for them."""
+    given = {local: shapes[name] for local, name in step.names.items() if name in shapes}
+    for local, shape in given.items():
+        if not context.set_input_shape(local, shape):
+            raise BindError(f"TensorRT refused shape {shape} for {step.names[local]}{_said()}. Check it.")
+    _said()
+    size = context.update_device_memory_size_for_shapes()  # 0 both for "none needed" and for a failure
+    if problem := _said():
+        raise BindError(f"The shapes {list(given.values())} do not fit together{problem}. Check them.")
+    return int(size)
