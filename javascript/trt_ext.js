@@ -6,7 +6,7 @@ const trtExt = {views: {}, state: {status: null, offline: "", errors: {}, unread
 (() => {
     const {state, views} = trtExt;
     const BUSY_POLL_MS = 700, IDLE_POLL_MS = 3000;
-    const SECTIONS = ["status", "problems", "migration", "build", "queue", "engines", "step_caching", "measure", "diagnosis"];
+    const SECTIONS = ["status", "problems", "migration", "build", "queue", "engines", "fp8", "step_caching", "measure", "diagnosis"];
     let pageKey = null, timer = null, polling = Promise.resolve();
 
     const t = text => window.localization?.[text] ?? text;

@@ -75,10 +75,12 @@
             form.family = checkpoint.family;
             choose("0");
         }
-        const start = baked => api("POST", "builds", {checkpoint: checkpoint.id, ranges: form.ranges, baked});
+        const fp8 = state.status.fp8.enabled && !state.status.fp8.refusal;
+        const start = baked => api("POST", "builds", {checkpoint: checkpoint.id, ranges: form.ranges, baked, fp8: fp8 && !baked});
+        const label = fp8 ? t("Build FP8 engine") : t("Build engine");
         return [
             head,
-            el("div.row", {}, checkpointField(), presetField(), button("build", "start", t("Build engine"), () => start(false), {primary: true})),
+            el("div.row", {}, checkpointField(), presetField(), button("build", "start", label, () => start(false), {primary: true})),
             el("p.note", {}, covers(form.ranges), " — ", t("One engine serves every checkpoint and LoRA of this architecture.")),
             rangeControls(),
             moreControls(start),

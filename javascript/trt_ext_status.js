@@ -11,8 +11,9 @@
             ready: t("An engine is ready. The next job uses it where it fits."),
         }[status.state] ?? t(status.reason);
         const tone = {engine: "green", ready: "green", mixed: "amber", pytorch: "amber", unavailable: "red"}[status.state];
-        const label = status.state === "mixed" ? `${status.runner} + PyTorch` : t(status.runner);
-        return {tone: tone ?? "grey", label, reason, detail: t(status.detail)};
+        const fp8 = status.fp8.used ? " FP8" : "", withoutFp8 = trtExt.withoutFp8(status.fp8.reason, status.fp8.detail);
+        const label = status.state === "mixed" ? `${status.runner}${fp8} + PyTorch` : `${t(status.runner)}${fp8}`;
+        return {tone: tone === "green" && withoutFp8 ? "amber" : tone ?? "grey", label, reason, detail: t(status.detail), withoutFp8};
     }
 
     function coverButton(name) {
@@ -26,12 +27,13 @@
     }
 
     views.status = () => {
-        const {tone, label, reason, detail} = summary();
+        const {tone, label, reason, detail, withoutFp8} = summary();
         if (state.offline) return [el("div.row", {}, pill(tone, label), el("span", {}, reason)), message(state.offline)];
         const {checkpoint, engines, missed} = state.status;
         return [
             el("div.row", {}, pill(tone, label), el("strong", {}, checkpoint?.name), el("span", {}, reason)),
             el("p.note", {}, detail),
+            el("p", {}, withoutFp8),
             engines.length > 0 && el("p.note", {}, t("Engine"), ": ", engines.join(", ")),
             missed && el("div.row", {}, coverButton("cover"), el("span.note", {}, covers(missed))),
         ];
@@ -44,7 +46,7 @@
     }
 
     trtExt.drawBadges = () => {
-        const {tone, label, reason, detail} = summary();
+        const {tone, label, reason, detail, withoutFp8} = summary();
         const live = !state.offline && state.status;
         for (const name of ["txt2img", "img2img"]) {
             const box = document.getElementById(`${name}_generate_box`);
@@ -52,8 +54,8 @@
             const id = `trt_ext_${name}_badge`;
             if (!document.getElementById(id)) box.after(el("div", {id, class: "trt-ext trt-ext-badge"}));
             const building = live && live.queue.builds.some(build => build.state === "running");
-            const note = building ? t("Building an engine") : tone === "green" ? "" : reason;
-            const properties = {type: "button", title: `${reason} ${detail ?? ""}`.trim(), onclick: openTab};
+            const note = building ? t("Building an engine") : ["engine", "ready"].includes(live?.state) ? withoutFp8 : reason;
+            const properties = {type: "button", title: [reason, detail, withoutFp8].filter(Boolean).join(" "), onclick: openTab};
             document.getElementById(id).hidden = live?.state === "off";
             patch(document.getElementById(id), [
                 el("button", properties, pill(tone, label), el("span.note", {}, note)),

@@ -18,6 +18,8 @@ from stand_in import FIRST, FLUX, SECOND, StandIn, write_checkpoints
 from trt_ext.engines.cache import Weights
 from trt_ext.files import unsealed
 from trt_ext.runtime.diagnosis import diagnose
+from trt_ext.runtime.gpu import Gpu
+from trt_ext.swap import fp8, weights
 from trt_ext.swap.reasons import Why
 from trt_ext.webui import access, routes, settings
 from trt_ext.webui.refusals import Refusal
@@ -237,6 +239,73 @@ def test_step_caching_is_stored_and_measured(site):
     result = site.get("measurement")
     assert (result["pytorch"]["cached_calls"], result["engine"]["cached_calls"]) == (0, 2)
     assert 20 < result["psnr"] < 20 * math.log10(255 / result["difference"])
+
+
+def test_the_status_says_why_fp8_did_not_run_and_one_request_builds_its_engine(site):
+    def state():
+        status = site.get("status")
+        return status["state"], status["fp8"]["used"], status["fp8"]["reason"]
+
+    site.build()
+    site.host.generate(JOB, {})
+    assert site.post("fp8").status_code == 422
+    site.post("fp8", enabled=True).raise_for_status()
+    assert state() == ("ready", False, Why.NO_FEATURE_ENGINE.value)
+    assert "FP8" not in site.host.generate(JOB, {})[1]
+    assert state() == ("engine", False, Why.NO_FEATURE_ENGINE.value)
+    assert site.get("status")["missed"] == fixed()
+    built = site.ended(site.post("builds/missed"))
+    assert (built["purpose"], built["engine"] in site.serving(SECOND)) == (["FP8"], True)
+    assert site.host.generate(JOB, {})[1]["FP8"] is True
+    assert state() == ("engine", True, "")
+    site.post("fp8", enabled=False).raise_for_status()
+    assert state() == ("ready", False, "")
+
+
+def test_an_fp8_engine_is_built_by_hand_and_is_ready_only_while_fp8_is_on(site):
+    assert_refused(site.post("builds", fp8=True, baked=True), Refusal.BAKED_FP8)
+    engine = site.build(fp8=True)
+    assert site.ended(site.post(f"engines/{engine}/rebuild"))["engine"] == engine
+    assert site.get("status")["state"] == "pytorch"
+    site.post("fp8", enabled=True).raise_for_status()
+    status = site.get("status")
+    assert (status["state"], status["fp8"]["enabled"], status["fp8"]["used"]) == ("ready", True, True)
+
+
+def test_fp8_is_measured_or_the_measurement_says_why_not(site, monkeypatch):
+    def measured():
+        assert site.ended(site.post("tasks/measure", **JOB | {"steps": 4}))["state"] == "done"
+        return site.get("measurement")
+
+    site.post("fp8", enabled=True).raise_for_status()
+    result = measured()
+    assert (result["pytorch"]["runner"], result["fp8_reason"]) == ("PyTorch", "")
+    assert result["engine"]["runner"].startswith(f"{REFERENCE} FP8 ")
+    assert result["speedup"] > 0
+    assert result["psnr"] > 20
+    monkeypatch.setattr(weights, "room_for", lambda size, device: False)
+    result = measured()
+    assert "FP8" not in result["engine"]["runner"]
+    assert result["fp8_reason"] == site.get("status")["fp8"]["reason"] == Why.NO_MEMORY.value
+
+
+def test_fp8_is_refused_on_an_older_card(site, monkeypatch):
+    monkeypatch.setattr(fp8, "gpu", lambda device: Gpu("RTX 3090", (8, 6), (13, 0), "580"))
+    monkeypatch.setattr(site.host.extension.controller().swap, "runner", "tensorrt")
+    refusal = f"{Why.NO_FP8.value}\nThis one is RTX 3090."
+    for response in (site.post("fp8", enabled=True), site.post("builds", fp8=True)):
+        assert (response.status_code, response.json()["detail"]) == (409, refusal)
+    assert site.get("status")["fp8"] == {
+        "enabled": False,
+        "refusal": refusal,
+        "used": False,
+        "reason": "",
+        "detail": "",
+    }
+    site.host.options[settings.FP8] = True  # as the Settings page can
+    assert site.get("status")["fp8"]["reason"] == Why.NO_FP8.value
+    site.post("fp8", enabled=False).raise_for_status()
+    assert site.host.options[settings.FP8] is False
 
 
 def test_measure_claims_no_speed_up_where_pytorch_ran_twice(site):

@@ -10,6 +10,8 @@ import tiny
 import torch
 
 from trt_ext.engines.profile import Profile, Shape
+from trt_ext.swap import fp8
+from trt_ext.swap.reasons import Reason, Why
 from trt_ext.webui import janitor, settings
 from trt_ext.webui.extension import INFOTEXT_KEY
 
@@ -120,3 +122,57 @@ def test_step_caching_is_recorded_ends_with_its_pass_and_is_switched_off_by_a_pl
     host.options[settings.STEP_CACHING[0]], job.extra_generation_params = "often", {"Step caching": 3}
     assert sample(900, 800) == {}
     assert "Step caching is off. The interval of step caching is 'often'" in caplog.text
+
+
+def test_fp8_is_recorded_only_for_a_picture_that_had_it(host):
+    host.options[settings.PREPARATION], parameters = settings.WAIT, {}  # shared, as by the jobs of a grid
+
+    def sample(wanted, **attributes):
+        host.options[settings.FP8] = wanted
+        with (
+            torch.no_grad(),
+            host.extension.sampling(SimpleNamespace(**{"extra_generation_params": parameters} | attributes)),
+        ):
+            step(host)
+            host.options[settings.FP8] = not wanted  # too late for this pass
+            step(host)
+        return parameters.get("FP8")
+
+    assert sample(True) is True
+    (entry,) = host.extension.controller().cache.entries()  # a job waits for no plain engine
+    assert parameters[INFOTEXT_KEY] == f"ONNX Runtime (reference) FP8 {entry.id}"
+    assert sample(False, is_hr_pass=True) is True
+    assert "FP8" not in parameters[f"Hires {INFOTEXT_KEY}"]
+    assert sample(False, _ad_inner=True) is True
+    assert sample(False) is None
+    assert sample(True, is_hr_pass=True) is True
+    assert sample(True, **{settings.ENABLED: False}) is None
+    assert sample("False") is None
+    assert sample(True, _ad_inner=True, extra_generation_params={}) is True
+    with host.extension.processing(SimpleNamespace(extra_generation_params=parameters)):
+        assert sample(False, is_hr_pass=True) is None
+
+
+def test_in_the_background_both_engines_are_built_and_the_plain_one_serves_meanwhile(host):
+    host.options |= {settings.PREPARATION: settings.BACKGROUND, settings.FP8: True}
+    entry = tiny.engine_for(host.unet, host.cache, Profile.fixed(Shape(2, 8, 8, 77)))
+    queue = host.extension.controller().preparer.queue
+    queue.pause(True)
+    assert infotext(host, lambda: step(host)) == f"ONNX Runtime (reference) {entry.id}"
+    assert [build.architecture.features.fp8 for build in queue.builds()] == [True, False]
+    queue.drop_automatic()
+
+
+def test_a_job_on_an_older_card_waits_only_for_the_plain_engine(host, monkeypatch):
+    monkeypatch.setattr(fp8, "refusal", lambda runner, device: Reason(Why.NO_FP8))
+    host.options |= {settings.PREPARATION: settings.WAIT, settings.FP8: True}
+    _, parameters = host.generate({"width": 64, "height": 64, "steps": 1}, {})
+    (entry,) = host.extension.controller().cache.entries()
+    assert (entry.purpose, parameters) == ([], {INFOTEXT_KEY: f"ONNX Runtime (reference) {entry.id}"})
+
+
+def test_an_infotext_without_fp8_switches_it_off(host):
+    host.options[settings.FP8] = True
+    for pasted, added in (({"Steps": "20"}, {"FP8": "False"}), ({"Steps": "20", "FP8": "True"}, {}), ({}, {})):
+        host.extension.complete_pasted(completed := dict(pasted))
+        assert completed == pasted | added

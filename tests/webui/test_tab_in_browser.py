@@ -278,3 +278,30 @@ def test_step_caching_is_chosen_in_the_tab(tab):
         tab.fill("#trt_ext_step_caching_interval", interval)
         tab.click("#trt_ext_apply_step_caching")
         expect(section).to_contain_text(text)
+
+
+def test_fp8_is_one_click_and_the_badge_says_whether_it_runs(tab):
+    section, badge = tab.locator("#trt_ext_fp8"), tab.locator("#trt_ext_txt2img_badge")
+    tab.select_option("#trt_ext_preset", index=1)
+    tab.click("#trt_ext_start")
+    expect(badge.locator("[data-tone=green]")).to_have_text(REFERENCE)
+    tab.click("#trt_ext_switch_fp8")
+    expect(section).to_contain_text("FP8 is on")
+    for place in (tab.locator("#trt_ext_status"), badge):
+        expect(place).to_contain_text(f"Without FP8: {Why.NO_FEATURE_ENGINE.value}")
+        expect(place.locator("[data-tone=amber]")).to_have_text(REFERENCE)
+    tab.get_by_text("Build FP8 engine").click()
+    expect(badge.locator("[data-tone=green]")).to_have_text(f"{REFERENCE} FP8")
+    expect(engines(tab).filter(has_text="FP8")).to_have_count(1)
+    tab.click("#trt_ext_switch_fp8")
+    expect(section).to_contain_text("FP8 is off")
+
+    def on_an_older_card(route):
+        status = route.fetch().json()
+        status["fp8"]["refusal"] = f"{Why.NO_FP8.value}\nThis one is RTX 3090."
+        route.fulfill(json=status)
+
+    tab.route("**/tensorrt/v1/status", on_an_older_card)
+    expect(section).to_contain_text(f"{Why.NO_FP8.value} This one is RTX 3090.")
+    expect(tab.locator("#trt_ext_switch_fp8")).to_be_disabled()
+    tab.unroute_all(behavior="wait")

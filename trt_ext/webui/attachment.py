@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from torch.nn import Module
 
 from ..hosts.ldm import Adapter, Forward, Run, controlnet_arguments, extras_of, unet_arguments
-from ..networks.architecture import Architecture
+from ..networks.architecture import Architecture, with_features
 from ..swap.call import Call, Result
 from ..swap.check import AnyCall
 from ..swap.hook import Hook
@@ -17,7 +18,7 @@ from ..swap.reasons import Reason, Refused, Why
 from ..swap.swap import Swap
 from ..swap.watch import Rules, Watch, is_original
 from ..swap.weights import Network
-from .passes import Outcomes, Pass
+from .passes import MENDED_BY_A_BUILD, Outcomes, Pass
 from .preparer import Need
 
 _WATCH = "_trt_ext_watch"  # kept on the network between passes, so that it goes when the host drops its model
@@ -92,6 +93,12 @@ class Attachment:
             result = swap.run(call, network, architecture, lambda call, network: self._prepare(need(call)))
             assert swap.last is not None
             self._outcomes(module)[swap.last] += 1
+            if reason := swap.without_fp8:
+                if reason not in self._record.without_fp8:
+                    self._record.without_fp8.append(reason)
+                if reason.why in MENDED_BY_A_BUILD:
+                    narrow = with_features(architecture, replace(architecture.features, fp8=True))
+                    self._record.uncovered[need(call)._replace(architecture=narrow)] = reason
             if isinstance(swap.last, Reason) and swap.last.why in (Why.NOT_COVERED, Why.NO_FEATURE_ENGINE):
                 self._record.uncovered[need(call)] = swap.last
             return result

@@ -51,7 +51,7 @@ class Controller:
         self._obstacles: dict[Need, Reason | None] = {}
 
     @contextmanager
-    def sampling(self, preparation: str, caching: StepCaching) -> Iterator[Pass]:
+    def sampling(self, preparation: str, caching: StepCaching, fp8: bool) -> Iterator[Pass]:
         with self._lock:
             if self._pass is not None:  # a sampler within a sampler
                 yield self._pass
@@ -62,6 +62,7 @@ class Controller:
             self._pass = current = Pass(preparation)
             self.passes = [*self.passes[-15:], current]
             self.swap.deep.setting, reused, started = caching, self.swap.deep.reused, time.perf_counter()
+            self.swap.wants_fp8 = fp8
             self.swap.deep.start_pass()
             try:
                 self._attach()

@@ -92,6 +92,8 @@ class Extension:
         if not _is_detailing(job):
             self._parameters, self._detailed = getattr(job, "extra_generation_params", {}), Counter()
             self._parameters.pop(f"ADetailer {INFOTEXT_KEY}", None)
+            if not getattr(job, "is_hr_pass", False):  # a new picture; its later passes can only add the key
+                self._parameters.pop(settings.FP8_KEY, None)
         if not getattr(job, JOB_ENABLED, self.host.option(settings.ENABLED)):
             self.apply_switch(keep_builds=True)  # it may be off for this job alone
             _write_infotext(job, None)
@@ -104,7 +106,7 @@ class Extension:
             return
         preparation = getattr(job, JOB_PREPARATION, self.host.option(settings.PREPARATION))
         try:
-            with controller.sampling(preparation, caching := self.step_caching()) as ran:
+            with controller.sampling(preparation, caching := self.step_caching(), self.wants_fp8()) as ran:
                 yield
         finally:
             self.apply_switch(keep_builds=hasattr(job, JOB_ENABLED))  # it may have been turned off meanwhile
@@ -118,6 +120,8 @@ class Extension:
         self._job, self._pictured = job, {}
         for _, key in _PICTURE_NETWORKS.values():  # the jobs of a grid share their dictionary
             getattr(job, "extra_generation_params", {}).pop(key, None)
+        if not _is_detailing(job):  # a hires pass may come without a first pass
+            getattr(job, "extra_generation_params", {}).pop(settings.FP8_KEY, None)
         try:
             yield
         finally:
@@ -155,10 +159,16 @@ class Extension:
                 _log.warning("Step caching is off. %s", error)
             return StepCaching()
 
+    def wants_fp8(self) -> bool:
+        """`override_settings` lets any value through, such as the text "False"."""
+        return self.host.option(settings.FP8) is True
+
     def complete_pasted(self, parameters: dict[str, Any]) -> None:
-        """A picture whose infotext does not name step caching was made without it."""
+        """A picture whose infotext does not name step caching or FP8 was made without it."""
         if "Steps" in parameters and self.step_caching().interval > 1:
-            parameters.setdefault(next(iter(settings.RECORDED)), "1")
+            parameters.setdefault(settings.STEP_CACHING_KEYS[0], "1")
+        if "Steps" in parameters and self.wants_fp8():
+            parameters.setdefault(settings.FP8_KEY, "False")  # the hosts read any other text as true
 
     def step(self) -> None:
         if self._controller:
@@ -186,6 +196,9 @@ class Extension:
         if _is_detailing(job):  # the finished picture gets the outer job's infotext
             self._detailed += ran.outcomes
             self._parameters[f"ADetailer {INFOTEXT_KEY}"] = summary(self._detailed)
+        if ran.used_fp8:
+            for parameters in (getattr(job, "extra_generation_params", {}), self._parameters):
+                parameters[settings.FP8_KEY] = True
 
     def _usable_controller(self) -> Controller | None:
         reason = self.obstacle()
@@ -210,9 +223,10 @@ def _write_infotext(
     """A job that is a copy of another, as in a grid, shares its dictionary, so an old value is removed too."""
     parameters, prefix = getattr(job, "extra_generation_params", {}), "Hires " * getattr(job, "is_hr_pass", False)
     values: dict[str, Any] = {prefix + INFOTEXT_KEY: unet or None, prefix + _CONTROL_KEY: control or None}
-    values |= dict.fromkeys((*settings.RECORDED, prefix + CACHED_KEY))
+    values |= dict.fromkeys((*settings.STEP_CACHING_KEYS, prefix + CACHED_KEY))
     if caching and caching.interval > 1:
-        values |= {**dict(zip(settings.RECORDED, astuple(caching), strict=True)), prefix + CACHED_KEY: cached_calls}
+        values |= dict(zip(settings.STEP_CACHING_KEYS, astuple(caching), strict=True))
+        values[prefix + CACHED_KEY] = cached_calls
     for key, value in values.items():
         if value is None:
             parameters.pop(key, None)

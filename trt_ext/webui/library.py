@@ -19,9 +19,11 @@ from ..errors import CacheError, ModelError
 from ..networks.architecture import Architecture, with_features
 from ..networks.checkpoint import open_checkpoint
 from ..networks.export import export_onnx
-from ..networks.features import purpose
+from ..networks.features import Features, purpose
 from ..networks.recognise import family
 from ..swap import verdicts
+from ..swap.fp8 import refusal
+from ..swap.reasons import Reason
 from . import units
 from .builds import Build, Urgency
 from .catalogue import Listed
@@ -60,6 +62,13 @@ class Library:
 
     def toolchain(self) -> Toolchain:
         return Toolchain.current(device=self._host.device_index())
+
+    def fp8_refusal(self) -> Reason | None:
+        return refusal(self.controller.swap.runner, self._host.device_index())
+
+    def require_fp8(self) -> None:
+        if reason := self.fp8_refusal():
+            raise Refused(Refusal.NO_FP8, reason.detail)
 
     def revision(self) -> str:
         """Changes when an engine is added, used, checked or removed, by whomever."""
@@ -128,13 +137,20 @@ class Library:
         builds = [_build_info(build) for build in self.queue.builds()]
         return Builds(paused=self.queue.paused, waiting_for_memory=self.queue.waiting_for_memory, builds=builds)
 
-    def build(self, checkpoint: Listed, profile: Profile | None, baked: bool, old: Entry | None = None) -> BuildInfo:
-        """`old` is deleted first, unless the build is refused."""
+    def build(
+        self, checkpoint: Listed, profile: Profile | None, baked: bool, old: Entry | None = None, fp8: bool = False
+    ) -> BuildInfo:
+        """`old` gives its features, and is deleted first, unless the build is refused."""
+        features = old.features if old else Features(fp8=fp8)
+        if features.fp8:
+            if baked:
+                raise Refused(Refusal.BAKED_FP8)
+            self.require_fp8()
         known, toolchain, device = self.known(checkpoint), self.toolchain(), self._host.device_index()
         profile = profile or Profile.default(family(known.architecture))
         # Under the host's name for it: the queue tells bakes apart by name, and two folders may hold one file name.
         bake = replace(Weights.of(open_checkpoint(checkpoint.path)), name=checkpoint.name) if baked else None
-        architecture = with_features(known.architecture, old.features) if old else known.architecture
+        architecture = with_features(known.architecture, features)
         build = Build(architecture, profile, toolchain, Urgency.ASKED, bake, device)
         with self._adding:
             if sum(queued.open for queued in self.queue.builds()) >= _MOST_QUEUED:

@@ -57,6 +57,7 @@ def measure(extension: Extension, request: MeasureRequest, task: Task) -> Measur
             make(True, _WARM_UP_STEPS, 0.2, WARMING)
             pytorch, engine = make(False, request.steps, 0.5, TIMING), make(True, request.steps, 0.8, TIMING)
             outcomes = [outcome for ran in extension.controller().passes for outcome in ran.outcomes]
+            without_fp8 = next((why for ran in extension.controller().passes for why in ran.without_fp8), None)
         finally:
             task.on_cancel = None
             extension.apply_switch()
@@ -70,6 +71,8 @@ def measure(extension: Extension, request: MeasureRequest, task: Task) -> Measur
         speedup=None if "PyTorch" in engine.runner else pytorch.seconds / engine.seconds,
         reason=reason.why.value if reason else "",
         detail=reason.detail if reason else "",
+        fp8_reason=without_fp8.why.value if without_fp8 else "",
+        fp8_detail=without_fp8.detail if without_fp8 else "",
         difference=float(np.abs(difference).mean()),
         psnr=10 * math.log10(255**2 / np.square(difference).mean()) if difference.any() else None,
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from enum import Enum
 
 from ..errors import TrtExtError
+from ..swap.reasons import Why
 
 
 class Refusal(Enum):
@@ -22,6 +23,8 @@ class Refusal(Enum):
     NOT_REPLACED = 409, "Not all of its engines have a replacement yet. Build these first, or delete its files by hand."
     QUEUE_FULL = 409, "The queue of builds is full. Wait for some to end, or cancel them."
     BUSY = 409, "This is already running. Wait for it to end."
+    NO_FP8 = 409, Why.NO_FP8.value
+    BAKED_FP8 = 422, "A baked engine cannot use FP8. Leave out one of the two."
     NO_INSTALLING = 403, "This WebUI does not allow installing from the page. Close it and run the command shown."
     NOT_JSON = 415, "Send this request with the header Content-Type: application/json."
 

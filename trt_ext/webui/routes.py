@@ -78,6 +78,10 @@ def _add_status(router: APIRouter, service: Service) -> None:
     def set_step_caching(choice: schemas.StepCachingChoice) -> schemas.StepCachingChoice:
         return service.set_step_caching(choice)
 
+    @router.post("/fp8")
+    def set_fp8(choice: schemas.Fp8Choice) -> schemas.Fp8Choice:
+        return service.set_fp8(choice)
+
     @router.get("/diagnosis")
     def get_diagnosis() -> schemas.DiagnosisInfo:
         return service.diagnosis()
@@ -122,7 +126,8 @@ def _add_builds(router: APIRouter, service: Service) -> None:
     @router.post("/builds", status_code=202)
     def start_build(request: schemas.BuildRequest) -> schemas.BuildInfo:
         profile = units.to_profile(request.ranges) if request.ranges else None
-        return service.library().build(catalogue.find(service.host, request.checkpoint), profile, request.baked)
+        library, checkpoint = service.library(), catalogue.find(service.host, request.checkpoint)
+        return library.build(checkpoint, profile, request.baked, fp8=request.fp8)
 
     @router.post("/builds/missed", status_code=202)
     def build_for_missed_size() -> schemas.BuildInfo:

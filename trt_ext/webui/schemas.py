@@ -78,6 +78,7 @@ class BuildRequest(BaseModel):
     checkpoint: str | None = Field(None, description="An id from /checkpoints. By default the selected one.")
     ranges: Ranges | None = None
     baked: bool = False
+    fp8: bool = False
 
 
 class CheckpointRequest(BaseModel):
@@ -100,6 +101,20 @@ class StepCachingChoice(BaseModel):
     interval: int = 1
     start: float = 0
     end: float = 1
+
+
+class Fp8Choice(BaseModel):
+    """FP8 changes the picture."""
+
+    enabled: bool
+
+
+class Fp8Info(BaseModel):
+    enabled: bool = False
+    refusal: str = ""  # why this card cannot have it
+    used: bool = False  # by the latest job or, in the state "ready", by the engine that is ready
+    reason: str = ""  # why it is not, where it is wanted
+    detail: str = ""
 
 
 class BuildInfo(BaseModel):
@@ -145,6 +160,7 @@ class Status(BaseModel):
     queue: Builds = Builds()
     tasks: list[TaskInfo] = []
     step_caching: StepCachingChoice = StepCachingChoice()
+    fp8: Fp8Info = Field(default_factory=Fp8Info)
 
 
 class Run(BaseModel):
@@ -162,6 +178,8 @@ class Measurement(BaseModel):
     speedup: float | None  # None unless every call of the second picture ran on an engine
     reason: str
     detail: str
+    fp8_reason: str  # why the second picture did without FP8, where that is on
+    fp8_detail: str
     difference: float  # the pictures' mean difference, from 0 to 255
     psnr: float | None  # in dB; None where the pictures are equal
 

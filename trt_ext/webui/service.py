@@ -19,6 +19,7 @@ from .schemas import (
     BuildInfo,
     CheckpointName,
     DiagnosisInfo,
+    Fp8Choice,
     Measurement,
     MeasureRequest,
     ProblemInfo,
@@ -63,8 +64,11 @@ class Service:
         status.checkpoint = CheckpointName(id=checkpoint.id, name=checkpoint.name) if checkpoint else None
         status.tasks = self.tasks.infos()
         status.step_caching = StepCachingChoice(**asdict(self._extension.step_caching()))
+        status.fp8.enabled = self._extension.wants_fp8()
         if self._parts:
             library = self._parts[0]
+            if refusal := library.fp8_refusal():
+                status.fp8.refusal = f"{refusal.why.value}\n{refusal.detail}"
             status.queue, status.calls = library.builds(), dict(library.controller.swap.calls)
             shown = repr((library.revision(), list(self.host.checkpoints())))
             status.revision = hashlib.sha256(shown.encode()).hexdigest()[:12]
@@ -73,6 +77,16 @@ class Service:
     def set_step_caching(self, choice: StepCachingChoice) -> StepCachingChoice:
         caching = StepCaching(choice.interval, choice.start, choice.end)
         self.host.store(dict(zip(settings.STEP_CACHING, astuple(caching), strict=True)))
+        return choice
+
+    def set_fp8(self, choice: Fp8Choice) -> Fp8Choice:
+        """Switching it off works on any machine."""
+        if choice.enabled:
+            self.library().require_fp8()
+        changes = choice.enabled != self._extension.wants_fp8()
+        self.host.store({settings.FP8: choice.enabled})
+        if changes and self._parts:
+            self._parts[1].forget()
         return choice
 
     def cover_missed(self) -> BuildInfo:
@@ -133,7 +147,7 @@ class Service:
             return Status(state="unavailable", reason=reason.why.value, detail=reason.detail)
         if checkpoint is None:
             return Status(state="pytorch", reason=str(Refused(Refusal.NO_SELECTION)))
-        return self._started()[1].status(checkpoint)
+        return self._started()[1].status(checkpoint, self._extension.wants_fp8())
 
     def _started(self) -> tuple[Library, Observer]:
         controller = self._extension.controller()

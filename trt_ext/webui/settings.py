@@ -13,7 +13,9 @@ UPSCALERS = "trt_ext_upscalers"
 PREPARATION = "trt_ext_preparation"
 BUDGET = "trt_ext_disk_budget"
 CACHE = "trt_ext_cache"
+FP8 = "trt_ext_fp8"
 STEP_CACHING = ("trt_ext_step_caching", "trt_ext_step_caching_from", "trt_ext_step_caching_to")
+FP8_KEY = "FP8"  # in the infotext
 
 BACKGROUND, WAIT, MANUAL = "In the background", "Jobs wait for them", "Only when I ask"
 
@@ -39,6 +41,7 @@ SETTINGS = (
         "if jobs wait, a seed always gives the same pixels",
         (BACKGROUND, WAIT, MANUAL),
     ),
+    Setting(FP8, False, "Use FP8", "changes the picture; needs an RTX 40 card or a later one", infotext=FP8_KEY),
     Setting(
         STEP_CACHING[0],
         1,
@@ -63,4 +66,4 @@ SETTINGS = (
     Setting(PRODUCT_SETTING, PRODUCT_CHOICES[0], "Kind of TensorRT", "needs a restart", PRODUCT_CHOICES),
     Setting(FOLDER_SETTING, "", "Folder of a TensorRT unpacked by hand", "usually empty; needs a restart"),
 )
-RECORDED = {setting.infotext: setting for setting in SETTINGS if setting.infotext}
+STEP_CACHING_KEYS = [setting.infotext for setting in SETTINGS if setting.infotext and setting.key in STEP_CACHING]

@@ -10,11 +10,9 @@ from ..swap.router import misses
 from . import units
 from .catalogue import Listed
 from .library import Library
-from .passes import Pass
+from .passes import MENDED_BY_A_BUILD, Pass
 from .preparer import Need
-from .schemas import Status
-
-_MENDED_BY_A_BUILD = (Why.NO_ENGINE, Why.NO_FEATURE_ENGINE, Why.NOT_COVERED)
+from .schemas import Fp8Info, Status
 
 
 class Observer:
@@ -25,47 +23,68 @@ class Observer:
         self._passes: list[Pass] = []
         self._checkpoint: Listed | None = None  # that was selected when those passes were first seen
 
-    def status(self, checkpoint: Listed) -> Status:
+    def status(self, checkpoint: Listed, wants_fp8: bool) -> Status:
         passes, entries = self._passes_of(checkpoint), self._library.entries()
         outcomes = [outcome for ran in passes for outcome in (*ran.outcomes, *ran.control_outcomes)]
         engines = list(dict.fromkeys(o for o in outcomes if isinstance(o, Entry) and o in entries))
-        reasons = [o for o in outcomes if isinstance(o, Reason) and o.why not in _MENDED_BY_A_BUILD]
-        if missed := next(iter(self.missed(checkpoint)), None):
-            reasons = [ran.uncovered[missed] for ran in passes if missed in ran.uncovered][-1:]
+        reasons = [o for o in outcomes if isinstance(o, Reason) and o.why not in MENDED_BY_A_BUILD]
+        uncovered = self._uncovered(checkpoint)
+        reasons = [reason for need, reason in uncovered if not need.architecture.features.fp8] or reasons
         if not (engines or reasons):
-            return self._foreseen(checkpoint, entries)
-        status = Status(state="pytorch", engines=[engine.id for engine in engines])
+            return self._foreseen(checkpoint, entries, wants_fp8)
+        without_fp8 = [reason for ran in passes for reason in ran.without_fp8 if reason.why not in MENDED_BY_A_BUILD]
+        without_fp8 += [reason for need, reason in uncovered if need.architecture.features.fp8]
+        fp8 = _fp8_info(any(engine.features.fp8 for engine in engines), next(iter(without_fp8), None))
+        status = Status(state="pytorch", engines=[engine.id for engine in engines], fp8=fp8)
         if engines:
             status.state, status.runner = "mixed" if reasons else "engine", engines[-1].toolchain.label
-        elif reasons[0].why is Why.UNSUPPORTED or self._foreseen(checkpoint, entries).state == "unsupported":
+        elif reasons[0].why is Why.UNSUPPORTED or self._foreseen(checkpoint, entries, False).state == "unsupported":
             status.state = "unsupported"
         if reasons:
             status.reason, status.detail = reasons[0].why.value, reasons[0].detail
-        if missed and missed.shape.is_within_limits:
-            status.missed = units.to_ranges(Profile.fixed(missed.shape))
+        if uncovered and (shape := uncovered[0][0].shape).is_within_limits:
+            status.missed = units.to_ranges(Profile.fixed(shape))
         return status
 
     def missed(self, checkpoint: Listed) -> list[Need]:
         """The latest job's last call that no engine covers, then those of its other networks at that shape."""
-        entries = self._library.entries()
-        needs = [need for ran in self._passes_of(checkpoint) for need in list(ran.uncovered)]
-        needs = [need for need in reversed(needs) if not any(_covers(entry, need) for entry in entries)]
+        needs = [need for need, _ in self._uncovered(checkpoint)]
         return [need for need in needs if need.shape == needs[0].shape]
+
+    def forget(self) -> None:
+        """The latest job says nothing about the next."""
+        self._passes, self._checkpoint = self._library.controller.passes, None
+
+    def _uncovered(self, checkpoint: Listed) -> list[tuple[Need, Reason]]:
+        """What the latest job missed and no engine covers by now, the last first."""
+        entries = self._library.entries()
+        missed = [pair for ran in self._passes_of(checkpoint) for pair in list(ran.uncovered.items())]
+        return [(need, why) for need, why in reversed(missed) if not any(_covers(entry, need) for entry in entries)]
 
     def _passes_of(self, checkpoint: Listed) -> list[Pass]:
         if self._passes is not (passes := self._library.controller.passes):
             self._passes, self._checkpoint = passes, checkpoint
         return passes if self._checkpoint == checkpoint else []
 
-    def _foreseen(self, checkpoint: Listed, entries: list[Entry]) -> Status:
+    def _foreseen(self, checkpoint: Listed, entries: list[Entry], wants_fp8: bool) -> Status:
         try:
             known = self._library.known(checkpoint)
         except ModelError:
             return Status(state="unsupported", reason=Why.UNSUPPORTED.value)
         toolchain = self._library.toolchain()
-        if any(entry.toolchain == toolchain and not entry.purpose and known.is_served_by(entry) for entry in entries):
-            return Status(state="ready", runner=toolchain.label)
-        return Status(state="pytorch", reason=Why.NO_ENGINE.value)
+        purposes = [entry.purpose for entry in entries if entry.toolchain == toolchain and known.is_served_by(entry)]
+        fp8 = Fp8Info()
+        if wants_fp8:
+            lacking = None if ["FP8"] in purposes else Reason(Why.NO_FEATURE_ENGINE, "FP8.")
+            obstacle = self._library.fp8_refusal() or lacking
+            fp8 = _fp8_info(obstacle is None, obstacle)
+        if fp8.used or [] in purposes:
+            return Status(state="ready", runner=toolchain.label, fp8=fp8)
+        return Status(state="pytorch", reason=Why.NO_ENGINE.value, fp8=fp8)
+
+
+def _fp8_info(used: bool, without: Reason | None) -> Fp8Info:
+    return Fp8Info(used=used, reason=without.why.value, detail=without.detail) if without else Fp8Info(used=used)
 
 
 def _covers(entry: Entry, need: Need) -> bool:
