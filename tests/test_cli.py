@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 
 from trt_ext.cli import main
+from trt_ext.swap import weights
 
 SMALL_SHAPE = ["--height", "64", "--width", "64"]
 
@@ -75,6 +76,27 @@ def test_generate_writes_a_png_and_overwrites_none(runner, model, tmp_path, cli,
         assert (picture.format, picture.size) == ("PNG", (88, 72))
 
 
+def test_bench_times_fp8_or_fails_its_row(reference, model, cli, monkeypatch):
+    words = ("bench", model, *SMALL_SHAPE, "--steps", 2, "--engines", "fp8")
+    status, data = cli(*words)
+    assert (status, data["rows"][1]["name"]) == (0, "fp8")
+    assert tiny.TOLERANCE["onnxruntime"] < data["rows"][1]["error"] < 0.1
+    monkeypatch.setattr(weights, "room_for", lambda size, device: False)
+    status, data = cli(*words)
+    assert (status, "step_ms" in data["rows"][1]) == (1, False)
+    assert "Its FP8 weights take" in data["rows"][1]["failure"]
+
+
+def test_generate_says_whether_fp8_ran(reference, model, tmp_path, capsys, monkeypatch):
+    words = ["generate", str(model), "--prompt", "a", "--steps", "2", "--fp8", "--cache", str(tmp_path), *SMALL_SHAPE]
+    monkeypatch.chdir(tmp_path)
+    assert main(words) == 0
+    assert capsys.readouterr().out.strip().endswith("(reference) in FP8.")
+    monkeypatch.setattr(weights, "room_for", lambda size, device: False)
+    assert main(words) == 0
+    assert "(reference). FP8 was not used. There is not enough free VRAM" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -92,6 +114,7 @@ def test_generate_writes_a_png_and_overwrites_none(runner, model, tmp_path, cli,
         (["build", "MODEL", "--cache", __file__], "is a file"),
         (["export", "MODEL", "-o", "."], "is a folder"),
         (["generate", "MODEL", "--prompt", "a", "-o", "absent/a.png"], "folder that exists"),
+        (["generate", "MODEL", "--prompt", "a", "--fp8", "--baked"], "not allowed with"),
         (["remove", "0123456789ab"], "has no engine"),
         (["biuld"], "invalid choice"),
         ([], "COMMAND"),

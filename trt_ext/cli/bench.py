@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -21,9 +22,13 @@ from torch import Tensor
 from ..engines.cache import EngineCache
 from ..engines.profile import Profile, Range, Shape
 from ..engines.toolchain import REFERENCE, Toolchain
-from ..networks.checkpoint import open_checkpoint
+from ..errors import EngineError
+from ..networks.architecture import with_features
+from ..networks.checkpoint import Checkpoint, open_checkpoint
+from ..networks.features import Features
 from ..networks.recognise import family
 from ..runtime.gpu import gpu
+from ..swap import fp8
 from ..swap.call import relative_error
 from . import contenders, options
 from .build import build
@@ -31,7 +36,7 @@ from .contenders import Step
 from .pytorch import Inputs, fp32_result, load_unet, placement
 from .report import Report, table
 
-_OURS = ("fixed", "any-prompt", "dynamic", "baked", "baked-dynamic")
+_OURS = ("fixed", "any-prompt", "dynamic", "baked", "baked-dynamic", "fp8")
 _PEERS = ("eager", "cuda-graph", "compile")
 _WARM_UP = 4
 
@@ -67,9 +72,10 @@ def run(args: argparse.Namespace) -> Report:
                     cache = EngineCache(Path(folder) / name)
                     profile = _profile(name, kind, shape)
                     row["runner"], started = toolchain.runner, time.perf_counter()
-                    row["bytes"] = build(cache, checkpoint, profile, baked=name.startswith("baked")).bytes
+                    model = _in_fp8(checkpoint, toolchain.runner, device) if name == "fp8" else checkpoint
+                    row["bytes"] = build(cache, model, profile, baked=name.startswith("baked")).bytes
                     row["build_seconds"] = time.perf_counter() - started
-                    starts[name] = partial(contenders.swapped, unet, cache, toolchain.runner)
+                    starts[name] = partial(contenders.swapped, unet, cache, toolchain.runner, fp8=name == "fp8")
                 results[name] = _measure(starts[name], inputs, args.steps, row)
             except Exception as error:  # torch.compile has no compiler on most Windows machines
                 row["failure"] = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
@@ -91,6 +97,12 @@ def run(args: argparse.Namespace) -> Report:
         "rows": rows,
     }
     return Report(data, _text(data), ok=all(name in results for name in ("eager", *args.engines)))
+
+
+def _in_fp8(checkpoint: Checkpoint, runner: str, device: torch.device) -> Checkpoint:
+    if reason := fp8.refusal(runner, device.index or 0):
+        raise EngineError(str(reason))
+    return replace(checkpoint, architecture=with_features(checkpoint.architecture, Features(fp8=True)))
 
 
 def _profile(name: str, kind: str, shape: Shape) -> Profile:

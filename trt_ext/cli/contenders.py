@@ -55,14 +55,14 @@ def compiled(unet: Any, folder: Path) -> Iterator[Step]:
 
 
 @contextmanager
-def swapped(unet: Any, cache: EngineCache, runner: str) -> Iterator[Step]:
+def swapped(unet: Any, cache: EngineCache, runner: str, fp8: bool = False) -> Iterator[Step]:
     """The whole swap, as `accelerate` installs it, held to the one engine in `cache`."""
-    with Acceleration(unet, cache, runner, baked=False, build=False, insist=True) as acceleration:
+    with Acceleration(unet, cache, runner, baked=False, build=False, insist=True, fp8=fp8) as acceleration:
 
         def step(inputs: Inputs) -> Tensor:
             result = inputs.through(unet)
-            if acceleration.reason:
-                raise EngineError(acceleration.reason)
+            if reason := acceleration.fp8_reason or acceleration.reason:
+                raise EngineError(reason)
             return result
 
         yield step

@@ -33,7 +33,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--steps", type=options.positive, default=20)
     parser.add_argument("--guidance", type=float, default=7.0)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--baked", action="store_true", help="use an engine with this model's weights in it")
+    kind = parser.add_mutually_exclusive_group()
+    kind.add_argument("--baked", action="store_true", help="use an engine with this model's weights in it")
+    kind.add_argument("--fp8", action="store_true", help="run the largest layers in FP8; changes the picture")
     parser.add_argument(
         "--step-caching",
         type=options.positive,
@@ -68,6 +70,7 @@ def run(args: argparse.Namespace) -> Report:
         baked=args.baked,
         step_caching=caching.interval,
         step_caching_range=(caching.start, caching.end),
+        fp8=args.fp8,
     ) as acceleration:
         try:
             pixels = pipe(
@@ -88,6 +91,7 @@ def run(args: argparse.Namespace) -> Report:
             pipe.image_processor.numpy_to_pil(pixels)[0].save(draft, "PNG")
     except OSError as error:
         raise ModelError(f"{output} cannot be written ({error.strerror}). Choose another place.") from error
+    fp8_reason = (acceleration.fp8_reason or acceleration.reason) if args.fp8 else None
     data = {
         "path": str(output),
         "seconds": time.perf_counter() - started,
@@ -95,8 +99,14 @@ def run(args: argparse.Namespace) -> Report:
             name: getattr(acceleration, name)
             for name in ("runner", "engine", "reason", "engine_calls", "pytorch_calls", "cached_calls")
         },
+        "fp8": args.fp8 and not fp8_reason,
+        "fp8_reason": fp8_reason,
     }
-    return Report(data, f"Wrote {output}. The UNet ran on {_LABELS[data['runner']]}. {data['reason'] or ''}".strip())
+    ran = f"The UNet ran on {_LABELS[data['runner']]}{' in FP8' * data['fp8']}."
+    sentences = [f"Wrote {output}.", ran, data["reason"]]
+    if fp8_reason:
+        sentences += ["FP8 was not used.", fp8_reason if fp8_reason != data["reason"] else None]
+    return Report(data, " ".join(filter(None, sentences)))
 
 
 def _pipeline(checkpoint: Checkpoint, config: str | None) -> Any:
