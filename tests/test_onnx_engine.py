@@ -233,9 +233,10 @@ def test_weights_that_are_also_listed_as_inputs_are_not_asked_for(reference, tmp
 @pytest.mark.gpu
 def test_polygraphy_runs_our_engine(model):
     path = Engine.from_onnx(model, DENSE_RANGES).engine_path
-    tool = [sys.executable, "-c", "import sys; from polygraphy.tools import main; sys.exit(main())"]
+    alias = f"sys.modules['tensorrt'] = __import__({flavour().name.replace('-', '_')!r})"  # `inspect` knows no other
     environment = os.environ | {"POLYGRAPHY_USE_TENSORRT_RTX": str(int(flavour().name == "tensorrt-rtx"))}
-    for words in (["inspect", "model"], ["run", "--trt"]):
-        command = [*tool, *words, path, "--model-type", "engine"]
+    for first, words in (("", ["run", path, "--trt"]), (alias, ["inspect", "model", path])):
+        tool = f"import sys\n{first}\nfrom polygraphy.tools import main\nsys.exit(main())"
+        command = [sys.executable, "-c", tool, *words, "--model-type", "engine"]
         done = subprocess.run(command, env=environment, capture_output=True, text=True)
         assert "y [dtype=float32" in done.stdout, done.stderr

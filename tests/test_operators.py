@@ -113,6 +113,13 @@ def test_it_agrees_with_pytorch(runner, case, operator, dtype):
             assert_near(result.astype(np.float64), wanted[name].double().numpy(), tolerance)
 
 
+@pytest.mark.parametrize("epsilon", [1e-8, 1e-3])
+def test_a_group_norm_of_fixed_shape_keeps_its_epsilon(runner, epsilon, tmp_path):
+    module, x = nn.GroupNorm(4, 64, epsilon), torch.tensor(noise(1, 64, 32, 32)) / 300
+    engine = Engine.from_onnx(export(tmp_path / "m.onnx", module, x, {}))
+    assert_near(engine({"x": x.numpy()})["y"], module(x).detach().numpy(), 1e-4)
+
+
 class Geglu(nn.Module):
     def __init__(self, cut):
         super().__init__()

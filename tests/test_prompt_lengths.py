@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import features
 import pytest
 import tiny
+import torch
 from test_step_caching import play
 from tiny import assert_on_engine
 
@@ -22,11 +23,18 @@ def profiles(folder):
     return [entry.profile for entry in EngineCache(folder).entries()]
 
 
-@pytest.mark.parametrize(("family", "baked"), [("sd1", False), ("sdxl", False), ("sd1-without-middle", True)])
-def test_after_a_second_length_no_other_needs_a_build(family, baked, runner, tmp_path):
+@pytest.mark.parametrize("family", ["sd1", "sdxl"])
+def test_a_new_length_needs_no_build(family, runner, tmp_path):
     unet = tiny.unet(tiny.FAMILIES[family], runner=runner)
-    engines = []
-    with tiny.swapped(unet, tmp_path, runner, build=True, baked=baked) as swap:
+    with tiny.swapped(unet, tmp_path, runner, build=True) as swap:
+        results = [assert_on_engine(swap, unet, runner, ODD._replace(tokens=n)) for n in (154, 231, 77, 1540, 154)]
+    assert profiles(tmp_path) == [Profile.any_prompt(ODD)]
+    assert torch.equal(results[0], results[-1])
+
+
+def test_after_a_second_length_no_other_needs_a_baked_build(runner, tmp_path):
+    unet, engines = tiny.unet(runner=runner), []
+    with tiny.swapped(unet, tmp_path, runner, build=True, baked=True) as swap:
         for tokens in (154, 231, 77, 1540, 154):
             assert_on_engine(swap, unet, runner, ODD._replace(tokens=tokens))
             engines.append(swap.engine)
@@ -65,7 +73,7 @@ def test_with_a_controlnet_an_image_prompt_and_perturbed_attention(runner, tmp_p
             assert features.worst_error(features.control(model, inputs), residuals) < tiny.TOLERANCE[runner]
             assert_on_engine(swap, unet, runner, inputs=features.with_images(unet, inputs, 1), **residuals)
     assert swap.controlnets[0].engine_calls == 3
-    assert profiles(tmp_path) == [Profile.fixed(ODD)] * 2 + [Profile.any_prompt(ODD)] * 2
+    assert profiles(tmp_path) == [Profile.any_prompt(ODD)] * 2
 
 
 def test_with_step_caching(runner, tmp_path):

@@ -60,6 +60,18 @@ def test_a_second_checkpoint_needs_no_build_and_the_first_comes_back_exactly(fam
     assert relative_error(second, fp32_result(unet, inputs)) < 0.015
 
 
+@pytest.mark.parametrize("family", CONFIGS)
+def test_fp8(family, tmp_path):
+    unet = tiny.unet(CONFIGS[family], runner="tensorrt")
+    inputs = Inputs.random(unet, DEFAULTS[family].corners[1])
+    expected = fp32_result(unet, inputs)
+    with tiny.swapped(unet, tmp_path, "tensorrt", build=True, fp8=True) as swap:
+        error = relative_error(inputs.through(unet), expected)
+    print(f"error {error:.4f}")
+    assert (swap.runner, swap.fp8_reason) == ("tensorrt", None)
+    assert 0.015 < error < 0.2
+
+
 def wholly_baked(recipe, folder, monkeypatch):
     """SD 1.5, inputs for it, and the error of its engine from that recipe."""
     monkeypatch.setattr(cache, "GraphRecipe", recipe)

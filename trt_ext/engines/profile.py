@@ -75,6 +75,11 @@ class Profile:
         return replace(cls.fixed(shape), tokens=_PROMPTS).with_tokens(shape.tokens)
 
     @classmethod
+    def for_size(cls, shape: Shape) -> Profile:
+        """That of a size's own shared engine. Only its few pieces that read the prompt are dynamic."""
+        return cls.any_prompt(shape) if shape.tokens > 1 else cls.fixed(shape)
+
+    @classmethod
     def default(cls, family: str) -> Profile:
         """Reaches a 2x hires pass of the family's usual sizes, and 20 chunks of prompt."""
         usual, largest = {"sd2": (96, 256), "sdxl": (128, 320), "sdxl-refiner": (128, 320)}.get(family, (64, 256))

@@ -21,6 +21,7 @@ from .tensorrt_session import TensorRtSession
 class TensorRtRunner:
     def __init__(self, file: EngineFile, device: torch.device) -> None:
         self.contexts: list[tuple[Any, Any]] = []  # made ahead, for the next session
+        self._common: dict[int, tuple[Any, Any]] = {}  # by piece: one of fixed shapes serves all sessions
         self.plans: list[Any] = []
         card = gpu(device.index or 0) if device.type == "cuda" and torch.cuda.is_available() else None
         if card is None:
@@ -39,7 +40,7 @@ class TensorRtRunner:
     def activate(self) -> None:
         if not self.contexts:
             with torch.cuda.device(self.device):
-                self.contexts = [self.loader.create_context(plan) for plan in self.plans]
+                self.contexts = list(map(self._context, range(len(self.plans))))
 
     def session(self, program: Program, shapes: Mapping[str, Sizes]) -> TensorRtSession:
         self.activate()
@@ -47,9 +48,23 @@ class TensorRtRunner:
         with torch.cuda.device(self.device):
             return TensorRtSession(self, program, contexts, shapes)
 
+    def _context(self, piece: int) -> tuple[Any, Any]:
+        context = self._common.get(piece) or self.loader.create_context(self.plans[piece])
+        if not self.program.profiles and _is_fixed(self.plans[piece]):
+            self._common[piece] = context
+        return context
+
     def release(self) -> None:
         self.workspace.release()
 
     def __del__(self) -> None:
         self.contexts.clear()  # before their plans, and those before the loader
+        self._common.clear()
         self.plans.clear()
+
+
+def _is_fixed(plan: Any) -> bool:
+    names = map(plan.get_tensor_name, range(plan.num_io_tensors))
+    inputs = (name for name in names if plan.get_tensor_mode(name).name == "INPUT")
+    ranges = (plan.get_tensor_profile_shape(name, 0) for name in inputs if -1 in tuple(plan.get_tensor_shape(name)))
+    return all(tuple(low) == tuple(high) for low, _, high in ranges)

@@ -54,6 +54,9 @@ class Architecture(_Described):
     network: Literal["unet", "controlnet"] = "unet"  # a ControlNet has no decoder and no `out_channels`
     features: Features = Features()  # noqa: RUF009 (it is frozen)
 
+    def __hash__(self) -> int:
+        return hash(self.id)  # each call looks it up, and hashing every layer again takes long
+
     @property
     def layers(self) -> list[Layer]:
         return [layer for block in (*self.encoder, self.middle, *self.decoder) for layer in block]

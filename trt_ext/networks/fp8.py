@@ -34,9 +34,9 @@ def stored_as(dtype: str) -> str:
     return DTYPE if dtype == "float16" else dtype
 
 
-def rounded(g: Graph, x: str, balance: str) -> str:
-    """Saturates at `LARGEST`."""
-    x = g.op("QuantizeLinear", g.op("Mul", x, g.weight(balance, 1)), g.constant(SCALE), output_dtype=DTYPE)
+def rounded(g: Graph, x: str, balance: str, channels: int) -> str:
+    """Saturates at `LARGEST`. The balance is repeated for each channel: with one value the kernel is half as fast."""
+    x = g.op("QuantizeLinear", g.op("Mul", x, g.weight(balance, channels)), g.constant(SCALE), output_dtype=DTYPE)
     return x if stored_as(g.dtype) == DTYPE else g.op("DequantizeLinear", x, g.constant(1))
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from .graph import Graph
 
+FUSED_EPSILON = 1e-5  # what TensorRT for RTX 1.6's kernel for a group norm of fixed shape uses, whatever it is given
 _HEADROOM = 64  # a power of two, so dividing by it is exact; fp16 then holds products up to 2.7e8
 
 
@@ -66,6 +67,13 @@ def trim(g: Graph, x: str, height_and_width: str) -> str:
 def group_norm(g: Graph, x: str, key: str, channels: int, groups: int, epsilon: float) -> str:
     gain, bias = g.weight(f"{key}.weight", channels), g.weight(f"{key}.bias", channels)
     return g.op("GroupNormalization", x, gain, bias, num_groups=groups, epsilon=epsilon)
+
+
+def wide_group_norm(g: Graph, x: str, key: str, channels: int, groups: int, epsilon: float) -> str:
+    """In fp32, for an epsilon that matters. Scaling the input does the same as changing the epsilon."""
+    gain, bias = (g.cast(g.weight(f"{key}.{leaf}", channels), "float32") for leaf in ("weight", "bias"))
+    x = g.op("Mul", g.cast(x, "float32"), g.constant(math.sqrt(FUSED_EPSILON / epsilon), "float32"))
+    return g.cast(g.op("GroupNormalization", x, gain, bias, num_groups=groups, epsilon=FUSED_EPSILON), g.dtype)
 
 
 def layer_norm(g: Graph, x: str, key: str, channels: int) -> str:

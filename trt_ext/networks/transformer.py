@@ -64,7 +64,8 @@ class Transformer:
         g, keys = self.g, [f"{block}.{name}.weight" for name in group]
         if not self.arch.features.fp8:
             return [self.product(x, g.weight(key, outputs, inputs)) for key in keys]
-        x = g.keep(fp8.rounded(g, x, fp8.balance_key(block, group)), self.shape(inputs), fp8.stored_as(g.dtype))
+        x = fp8.rounded(g, x, fp8.balance_key(block, group), inputs)
+        g.keep(x, self.shape(inputs), fp8.stored_as(g.dtype))
         results = []
         for key in keys:
             weight = g.weight(key, outputs, inputs, dtype=fp8.stored_as(g.dtype))

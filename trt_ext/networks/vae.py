@@ -117,7 +117,8 @@ class _Half:
 
     def norm_silu(self, h: str, key: str, channels: int) -> str:
         """From a scaled map to one at its true values."""
-        return nn.silu(self.g, nn.group_norm(self.g, h, key, channels, self.vae.groups, self.vae.epsilon * SCALE**2))
+        g, vae = self.g, self.vae
+        return nn.silu(g, nn.wide_group_norm(g, h, key, channels, vae.groups, vae.epsilon * SCALE**2))
 
     def scaled(self, h: str) -> str:
         return self.g.op("Mul", h, self.g.constant(SCALE))

@@ -17,6 +17,7 @@ from ..engines.fingerprint import fingerprint
 from ..engines.toolchain import REFERENCE
 from ..networks import fp8
 from ..networks.architecture import Architecture
+from ..networks.graphs import interface_of
 from ..runtime.gpu import gpu
 from .call import Call
 from .reasons import Reason, Refused, Why
@@ -78,10 +79,20 @@ def _largest_inputs(blocks: Mapping[str, Any], call: Call) -> dict[str, float]:
     return dict(zip(seen, largest.tolist(), strict=True))
 
 
-def bytes_for(architecture: Architecture, weights: Mapping[str, Tensor], dtype: str) -> int:
-    item = getattr(torch, fp8.stored_as(dtype)).itemsize
-    layers = layers_of(architecture).values()
-    return sum(ALIGNMENT + sum(_aligned(item * weights[key].numel()) for key in keys) for keys in layers)
+def bytes_for(architecture: Architecture, dtype: str) -> int:
+    return sum(
+        _aligned(getattr(torch, kind).itemsize * math.prod(shape))
+        for kind, shape in _made(architecture, dtype).values()
+    )
+
+
+def _made(architecture: Architecture, dtype: str) -> dict[str, tuple[str, tuple[int, ...]]]:
+    """The type and shape of each balance and rounded weight."""
+    plain, made = interface_of(architecture).weights, dict[str, tuple[str, tuple[int, ...]]]()
+    for balance, keys in layers_of(architecture).items():
+        shape = plain[keys[0]].sizes({})
+        made |= {balance: (dtype, shape[1:]), **dict.fromkeys(keys, (fp8.stored_as(dtype), shape))}
+    return made
 
 
 @torch.no_grad()
@@ -91,24 +102,17 @@ def rounded(
     """The balances and the rounded weights, all within `block`: torch mostly gives one block back where it was, and
     the CUDA graph then stays valid.
     """
-    layers, offset, made = layers_of(architecture), 0, dict[str, Tensor]()
-
-    def place(key: str, kind: str, shape: tuple[int, ...]) -> Tensor:
-        nonlocal offset
+    layers, offset, made = layers_of(architecture), 0, {}
+    for key, (kind, shape) in _made(architecture, dtype).items():
         made[key] = memory.typed_view(block, getattr(torch, kind), shape, offset)
         offset += _aligned(made[key].nbytes)
-        return made[key]
-
     sizes = iter(torch.stack([_largest(weights[key]) for keys in layers.values() for key in keys]).tolist())
     for name, keys in layers.items():
         balance = _balance(inputs[name], max(next(sizes) for _ in keys))
-        place(name, dtype, (1,)).fill_(balance)
+        made[name].fill_(balance)
         for key in keys:
-            weight, copy = (
-                weights[key] * (1 / (balance * fp8.SCALE)),
-                place(key, fp8.stored_as(dtype), weights[key].shape),
-            )
-            copy.copy_(weight if fp8.stored_as(dtype) == fp8.DTYPE else weight.to(getattr(torch, fp8.DTYPE)))
+            weight = weights[key] * (1 / (balance * fp8.SCALE))
+            made[key].copy_(weight if fp8.stored_as(dtype) == fp8.DTYPE else weight.to(getattr(torch, fp8.DTYPE)))
     return made
 
 

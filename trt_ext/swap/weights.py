@@ -132,7 +132,7 @@ class HostWeights:
     def _rounded(self, host: Network, call: Call) -> Binding | Reason:
         if isinstance(plain := self.for_shared_engine(host, call), Reason):
             return plain
-        size, device = fp8.bytes_for(host.architecture, plain, self._dtype), call.sample.device
+        size, device = fp8.bytes_for(host.architecture, self._dtype), call.sample.device
         if self._fp8_block is None and not room_for(size, device):
             return Reason(Why.NO_MEMORY, f"Its FP8 weights take {size / 2**30:.1f} GiB.")
         inputs = self._calibrations.of(host.blocks, plain, call)

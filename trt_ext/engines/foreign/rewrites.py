@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import logging
+import math
 from itertools import combinations
 from pathlib import Path
 
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
+from ...networks.layers import FUSED_EPSILON
 from .editor import Editor, attribute, operator
 
 _ELEMENTWISE = {"Add", "Cast", "Div", "Erf", "Gelu", "Identity", "Mul", "Pow", "Relu", "Sigmoid", "Swish", "Tanh"}
 _ACTIVATION_DEPTH = 10  # Gelu, written out with tanh, is 8 operators deep
+_LEAST_EPSILON = 1e-20
 _log = logging.getLogger("trt_ext")
 
 
@@ -23,41 +26,58 @@ def rewrite(model: ModelProto, path: Path) -> None:
     editor.finish()
 
 
-def _centre(editor: Editor, node: NodeProto) -> bool:
-    """Takes each group's mean out first, which changes no normalised value.
-
-    ONNX's own definition takes the variance as E[x²] - E[x]², and is then off by 0.2 at a mean of 1000.
-    torch exports group_norm as an InstanceNormalization of the groups.
-    """
-    x = node.input[0]
-    if not (element := next(filter(None, map(editor.element_type, node.input)), 0)):
+def _instance_norm(editor: Editor, node: NodeProto) -> bool:
+    """torch exports group_norm as an InstanceNormalization of the groups."""
+    if not (element := _element_of_norm(editor, node)):
         return False
-    node.input[0] = editor.add("Reshape", _centred(editor, x, 0, element), editor.add("Shape", x))
+    x, gain, bias = node.input
+    _become_reshape(editor, node, _normalised(editor, node, _centred(editor, x, 0, element), gain, bias, element))
     return True
 
 
-def _as_instances(editor: Editor, node: NodeProto) -> bool:
-    """TensorRT for RTX 1.6 takes one group for as many groups as there are channels."""
-    x, gain, bias = node.input if len(node.input) == 3 else ("", "", "")
-    if not (element := next(filter(None, map(editor.element_type, (x, gain, bias))), 0)):
+def _group_norm(editor: Editor, node: NodeProto) -> bool:
+    """As an InstanceNormalization: TensorRT for RTX 1.6 takes one group for as many groups as there are channels."""
+    if not (element := _element_of_norm(editor, node)):
         return False
-    count = attribute(node, "num_groups", 0)
+    (x, gain, bias), count = node.input, attribute(node, "num_groups", 0)
     ones, zeros = (editor.cast(editor.constant([value] * count), element) for value in (1, 0))
-    groups = _centred(editor, x, count, element)
-    h = editor.add("InstanceNormalization", groups, ones, zeros, epsilon=attribute(node, "epsilon", 1e-5))
+    h = _normalised(editor, node, _centred(editor, x, count, element), ones, zeros, element)
     # There is a gain for each channel or, before opset 21, for each group.
     rows = editor.add("Concat", editor.constant([0]), editor.add("Shape", gain), editor.constant([-1]), axis=0)
     gain, bias = (editor.add("Reshape", each, editor.constant([1, -1, 1])) for each in (gain, bias))
-    h = editor.add("Add", editor.add("Mul", editor.add("Reshape", h, rows), gain), bias)
-    node.CopyFrom(helper.make_node("Reshape", [h, editor.add("Shape", x)], list(node.output), node.name))
+    _become_reshape(editor, node, editor.add("Add", editor.add("Mul", editor.add("Reshape", h, rows), gain), bias))
     return True
 
 
+def _element_of_norm(editor: Editor, node: NodeProto) -> int:
+    """0 for one that is malformed, or of an unknown type."""
+    return next(filter(None, map(editor.element_type, node.input)), 0) if len(node.input) == 3 else 0
+
+
 def _centred(editor: Editor, x: str, count: int, element: int) -> str:
-    """[batch, groups, rest]. A `count` of 0 makes each channel a group."""
+    """[batch, groups, rest], less each group's mean. A `count` of 0 makes each channel a group.
+
+    ONNX's own definition takes the variance as E[x²] - E[x]², and is then off by 0.2 at a mean of 1000.
+    """
     groups = editor.add("Reshape", x, editor.constant([0, count, -1]))
     mean = editor.cast(editor.add("GlobalAveragePool", editor.cast(groups)), element)  # an fp16 sum would overflow
     return editor.add("Sub", groups, mean)
+
+
+def _normalised(editor: Editor, node: NodeProto, groups: str, gain: str, bias: str, element: int) -> str:
+    """Another epsilon than TensorRT's is got by scaling the input, in fp32."""
+    epsilon = attribute(node, "epsilon", FUSED_EPSILON)
+    if math.isclose(epsilon, FUSED_EPSILON, rel_tol=1e-3):
+        return editor.add("InstanceNormalization", groups, gain, bias)
+    factor = helper.make_tensor("", TensorProto.FLOAT, [], [math.sqrt(FUSED_EPSILON / max(epsilon, _LEAST_EPSILON))])
+    scaled = editor.add("Mul", editor.cast(groups), editor.add("Constant", value=factor))
+    return editor.cast(editor.add("InstanceNormalization", scaled, editor.cast(gain), editor.cast(bias)), element)
+
+
+def _become_reshape(editor: Editor, node: NodeProto, result: str) -> None:
+    """Gives `result` the shape of the node's input, and the name of its output."""
+    shape = editor.add("Shape", node.input[0])
+    node.CopyFrom(helper.make_node("Reshape", [result, shape], list(node.output), node.name))
 
 
 def _wrap_indices(editor: Editor, node: NodeProto) -> bool:
@@ -134,6 +154,6 @@ _RULES = {
     "Add": _bias_after_split,
     "GatherElements": _wrap_indices,
     "Gemm": _bias_after_split,
-    "GroupNormalization": _as_instances,
-    "InstanceNormalization": _centre,
+    "GroupNormalization": _group_norm,
+    "InstanceNormalization": _instance_norm,
 }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,10 +24,29 @@ _ADAPTER = "down_intrablock_additional_residuals"
 _Given = dict[str, Any]  # a call's arguments, by name
 
 
+class _Processors(NamedTuple):
+    """The attention processors that change the graph, by transformer block."""
+
+    inspection: object
+    images: dict[str, Any]
+    perturbed: dict[str, int]  # into how many parts each cuts the batch
+
+    @classmethod
+    def of(cls, network: Network) -> _Processors:
+        own = {key: type(block.attn1.processor).__name__ for key, block in network.blocks.items()}
+        cross = {key: block.attn2.processor for key, block in network.blocks.items()}
+        return cls(
+            network.inspection,
+            {key: processor for key, processor in cross.items() if type(processor).__name__ in IMAGE_ATTENTION},
+            {key: PERTURBED_ATTENTION[name] for key, name in own.items() if name in PERTURBED_ATTENTION},
+        )
+
+
 class UNetCalls:
     def __init__(self, module: Any) -> None:
         self.module = module
         self._images: tuple[object, list[Tensor], list[Tensor]] | None = None  # settings, embeddings, packed prompts
+        self._special: _Processors | None = None
 
     def read(self, network: Network, given: _Given, forward: Callable[..., Any]) -> tuple[Call, Architecture]:
         def pytorch(sample: Tensor, timesteps: Tensor) -> Tensor:
@@ -38,8 +57,11 @@ class UNetCalls:
         additions = Additions(network.architecture)
         self._add_residuals(additions, given)
         additions.add_freeu(dict(self._freeu()))
-        _add_perturbation(additions, network, len(call.sample))
-        additions.add_image_prompts(self._image_prompts(network, given.get("added_cond_kwargs") or {}))
+        if self._special is None or self._special.inspection is not network.inspection:
+            self._special = _Processors.of(network)
+        _add_perturbation(additions, self._special.perturbed, len(call.sample))
+        added = given.get("added_cond_kwargs") or {}
+        additions.add_image_prompts(self._image_prompts(network, self._special.images, added))
         return call._replace(more=additions.tensors), additions.architecture
 
     def answer(self, result: Result, given: _Given) -> Any:
@@ -49,7 +71,7 @@ class UNetCalls:
 
     def forget(self) -> None:
         """Drops what was worked out for the last pass."""
-        self._images = None
+        self._images = self._special = None
 
     def _add_residuals(self, additions: Additions, given: _Given) -> None:
         skips, middle, adapter = given.get(_SKIPS), given.get(_MIDDLE), list(given.get(_ADAPTER) or ())
@@ -78,12 +100,7 @@ class UNetCalls:
                 yield from ((first + index, strengths) for index in range(len(stage.resnets)))
             first += len(stage.resnets)
 
-    def _image_prompts(self, network: Network, added: Mapping[str, Any]) -> list[Tensor]:
-        processors = {
-            key: block.attn2.processor
-            for key, block in network.blocks.items()
-            if type(block.attn2.processor).__name__ in IMAGE_ATTENTION
-        }
+    def _image_prompts(self, network: Network, processors: dict[str, Any], added: Mapping[str, Any]) -> list[Tensor]:
         embeddings, projects = added.get("image_embeds"), getattr(self.module, "encoder_hid_proj", None) is not None
         if not (processors or projects):
             return []
@@ -167,9 +184,7 @@ def _needs_gradients(value: Any) -> bool:
     return getattr(value, "requires_grad", False)
 
 
-def _add_perturbation(additions: Additions, network: Network, batch: int) -> None:
-    names = {key: type(block.attn1.processor).__name__ for key, block in network.blocks.items()}
-    parts = {key: PERTURBED_ATTENTION[name] for key, name in names.items() if name in PERTURBED_ATTENTION}
+def _add_perturbation(additions: Additions, parts: Mapping[str, int], batch: int) -> None:
     if parts:
         count = min(parts.values())
         if count != max(parts.values()) or batch % count:

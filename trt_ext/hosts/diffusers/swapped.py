@@ -116,7 +116,9 @@ class Swapped(ABC):
         return self._unbuildable.get(need)
 
     def _profile_for(self, shape: Shape) -> Profile:
-        """A second prompt length at one size gets an engine for all lengths."""
+        """A baked engine for prompts of any length is slower, so it takes a second length to get one."""
+        if not self._baked:
+            return Profile.for_size(shape)
         others = (entry.profile for entry in self._swap.listed() if entry.profile.has_one_size)
         is_second = any(profile.misses(shape) == ["tokens"] for profile in others)
         return Profile.any_prompt(shape) if is_second else Profile.fixed(shape)

@@ -1,0 +1,58 @@
+"""A steady step starts before the look at the network. What has changed meanwhile must still count."""
+
+import pytest
+import tiny
+import torch
+
+from trt_ext.cli.pytorch import Inputs
+from trt_ext.swap.engine import SwapEngine
+from trt_ext.swap.watch import Watch
+
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.2", reason="this torch lets nothing be presumed")
+
+
+@pytest.fixture
+def unet(runner):
+    return tiny.unet(runner=runner)
+
+
+@pytest.fixture
+def inputs(unet):
+    return Inputs.random(unet, tiny.SHAPE)
+
+
+@pytest.fixture
+def swap(unet, inputs, runner, common_cache):
+    """In the middle of a pass."""
+    with tiny.swapped(unet, common_cache, runner, build=True) as acceleration:
+        tiny.assert_on_engine(acceleration, unet, runner, inputs=inputs)
+        yield acceleration
+
+
+@pytest.fixture
+def events(swap, monkeypatch):
+    seen = []
+    for owner, name in ((Watch, "look"), (SwapEngine, "outputs_of")):
+        method = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *given, name=name, method=method: seen.append(name) or method(*given))
+    return seen
+
+
+def test_the_engine_starts_first(swap, unet, inputs, runner, events):
+    tiny.assert_on_engine(swap, unet, runner, inputs=inputs)
+    assert events == ["outputs_of", "look"]
+
+
+def test_a_new_hook_is_not_ignored(swap, unet, inputs):
+    unet.conv_out.register_forward_hook(lambda layer, given, result: -result)
+    assert torch.equal(inputs.through(unet), tiny.on_pytorch(unet, inputs))
+    assert (swap.engine_calls, swap.pytorch_calls) == (1, 1)
+    assert "conv_out has a hook" in swap.reason
+
+
+@pytest.mark.parametrize("is_freed", [False, True])
+def test_a_replaced_weight_is_used_and_a_freed_one_never_read(swap, unet, inputs, runner, events, is_freed):
+    kept = None if is_freed else unet.conv_out.weight.data
+    unet.conv_out.weight.data = -unet.conv_out.weight.data
+    tiny.assert_on_engine(swap, unet, runner, inputs=inputs)
+    assert (events[0], swap.engine_calls) == ("look" if kept is None else "outputs_of", 2)

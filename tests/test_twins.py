@@ -1,0 +1,37 @@
+"""TensorRT's and PyTorch's kernels for attention and products: either gives the result, and the choice is kept."""
+
+import pytest
+import tiny
+import torch
+
+from trt_ext.cli.pytorch import Inputs
+from trt_ext.engines import twins
+from trt_ext.swap.call import relative_error
+
+pytestmark = pytest.mark.gpu
+RUNNER = "tensorrt"
+
+
+@pytest.mark.parametrize("fp8", [False, True], ids=["fp16", "fp8"])
+def test_either_kernel_gives_the_result(fp8, common_cache, monkeypatch):
+    unet, ran, run, errors = tiny.unet(runner=RUNNER), set(), twins.run, []
+    inputs = Inputs.random(unet, tiny.SHAPE)
+    monkeypatch.setattr(twins, "run", lambda kernel, *given: ran.add(kernel.split()[0]) or run(kernel, *given))
+    for on_twin in (False, True):
+        monkeypatch.setattr(twins.Choices, "prefers_twin", lambda *given, on_twin=on_twin: on_twin)
+        with tiny.swapped(unet, common_cache, RUNNER, build=True, fp8=fp8) as swap:
+            errors.append(relative_error(inputs.through(unet), tiny.on_pytorch(unet, inputs)))
+        assert (swap.runner, swap.fp8_reason) == (RUNNER, None)
+        assert ran == ({"attention", "product", *["fp8-product"] * fp8} if on_twin else set())
+    assert max(errors) < (0.06 if fp8 else tiny.TOLERANCE[RUNNER])
+
+
+def test_a_second_start_times_nothing_and_gives_the_same_bits(tmp_path, monkeypatch):
+    unet, timed, milliseconds, starts = tiny.unet(runner=RUNNER), [], twins._milliseconds, []
+    inputs = Inputs.random(unet, tiny.SHAPE)
+    monkeypatch.setattr(twins, "_milliseconds", lambda *given: timed.append(1) or milliseconds(*given))
+    for _ in range(2):
+        with tiny.swapped(unet, tmp_path, RUNNER, build=True):
+            starts.append((inputs.through(unet), len(timed)))
+    assert torch.equal(starts[0][0], starts[1][0])
+    assert starts[0][1] == starts[1][1] > 0
