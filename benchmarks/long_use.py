@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 import random
+import subprocess
 import sys
 from pathlib import Path
 
@@ -23,15 +25,18 @@ from trt_ext.networks.checkpoint import open_checkpoint
 from trt_ext.networks.recognise import family
 from trt_ext.swap.call import TOLERANCE, relative_error
 
+_BY_PROCESS = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+
 
 def memory() -> dict[str, int]:
-    """In MiB. `card` counts what TensorRT and the driver take beside torch."""
-    sizes = {"ram": psutil.Process().memory_info().rss}
+    """In MiB. `card` is all that this process has there, with what TensorRT and the driver take beside torch."""
+    sizes = {"ram": psutil.Process().memory_info().rss // 2**20}
     if torch.cuda.is_available():
         torch.cuda.empty_cache()
-        free, total = torch.cuda.mem_get_info()
-        sizes |= {"torch": torch.cuda.memory_allocated(), "card": total - free}
-    return {name: size // 2**20 for name, size in sizes.items()}
+        rows = (line.split(", ") for line in subprocess.check_output(_BY_PROCESS, text=True).splitlines())
+        sizes["torch"] = torch.cuda.memory_allocated() // 2**20
+        sizes["card"] = sum(int(mib) for pid, mib in rows if int(pid) == os.getpid() and mib.isdigit())  # 0 on Windows
+    return sizes
 
 
 @torch.no_grad()
@@ -44,7 +49,7 @@ def main() -> None:
     checkpoint, (device, dtype) = open_checkpoint(args.checkpoint), placement(toolchain.runner, "This benchmark")
     unet, side, cache = load_unet(checkpoint, device, dtype), args.size // 8, EngineCache()
     shape = Shape(2, side, side, 77)
-    for profile in (Profile.default(family(checkpoint.architecture)), Profile.fixed(shape)):
+    for profile in (Profile.default(family(checkpoint.architecture)), Profile.for_size(shape)):
         cache.build(checkpoint.architecture, profile, toolchain)
     Inputs.random(unet, shape).through(unet)  # PyTorch's own libraries take memory too
     before, along, worst = memory(), [], 0.0
@@ -64,10 +69,11 @@ def main() -> None:
                 expected = type(unet).forward(unet, *inputs[:3], added_cond_kwargs=inputs.added).sample
                 worst = max(worst, relative_error(inputs.through(unet), expected))
             swap.release_memory()
-            along.append(memory())
-    quarters = [along[(len(along) - 1) * quarter // 4] for quarter in range(1, 5)]
+            if (change + 1) % max(args.changes // 8, 1) == 0:
+                along.append(memory())
+                print(change + 1, along[-1], f"worst error {worst:.4f}", file=sys.stderr)
     calls = {"engine_calls": swap.engine_calls, "pytorch_calls": swap.pytorch_calls, "worst_error": worst}
-    print(json.dumps({**calls, "mib_before": before, "mib_by_quarter": quarters, "mib_after": memory()}, indent=1))
+    print(json.dumps({**calls, "mib_before": before, "mib_along": along, "mib_after": memory()}, indent=1))
     sys.exit(worst > TOLERANCE or swap.pytorch_calls > 0)
 
 

@@ -1,4 +1,4 @@
-"""A whole picture in diffusers, from the encoded prompt to pixels: eager, accelerated, and with step caching.
+"""A whole picture in diffusers, from the encoded prompt to pixels: eager, accelerated, with step caching, and FP8.
 
 usage: python -m benchmarks.pipeline CHECKPOINT [--size 1024] [--steps 20] [--runs 5]        (the VAE is random)
 """
@@ -56,14 +56,14 @@ def main() -> None:
         return pipe(**job, generator=torch.Generator().manual_seed(0)).images.float()
 
     plain, rows = picture(), dict[str, Any](eager={"ms": milliseconds(picture, args.runs)})
-    for name, interval in (("engines", 1), ("step_caching", 2)):
-        with accelerate(pipe, step_caching=interval) as swap:
+    for name, interval, fp8 in (("engines", 1, False), ("step_caching", 2, False), ("with_fp8_too", 2, True)):
+        with accelerate(pipe, step_caching=interval, fp8=fp8) as swap:
             times, difference = milliseconds(picture, args.runs), 255 * (picture() - plain).abs()
         rows[name] = {
             "ms": times,
             "speedup": rows["eager"]["ms"][0] / times[0],
             "mean_pixel_difference": float(difference.mean()),
-            "unet": swap.reason or swap.runner,
+            "unet": swap.fp8_reason or swap.reason or swap.runner,
             "vae": swap.vae_decoder and (swap.vae_decoder.reason or swap.vae_decoder.runner),
         }
     print(json.dumps({"size": args.size, "steps": args.steps, "runs": args.runs, **rows}, indent=1))

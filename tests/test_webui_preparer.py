@@ -52,7 +52,7 @@ def test_coverage_comes_first_then_repeated_shapes_by_the_time_spent_on_them(pre
     preparer.queue.pause(False)
     finish(preparer.queue)
     profiles = [entry.profile for entry in EngineCache().entries()]
-    assert profiles == [Profile.default("unet"), Profile.fixed(need(5).shape), Profile.fixed(need(4).shape)]
+    assert profiles == [Profile.default("unet"), *(Profile.any_prompt(need(side).shape) for side in (5, 4))]
 
 
 def test_prompts_of_changing_length_share_one_engine_also_after_a_restart(preparer):

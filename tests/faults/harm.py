@@ -14,7 +14,7 @@ from trt_ext.webui import settings
 from trt_ext.webui.extension import INFOTEXT_KEY, JOB_ENABLED
 
 JOB = {"width": 64, "height": 64, "steps": 1}
-FIXED = Profile.fixed(Shape(2, 8, 8, 77))  # of that job
+FIXED = Profile.for_size(Shape(2, 8, 8, 77))  # of that job
 _OVERRIDES = 0b110  # CAP_DAC_OVERRIDE and CAP_DAC_READ_SEARCH
 
 

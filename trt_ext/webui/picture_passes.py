@@ -26,8 +26,8 @@ from .preparer import Need, Preparer
 
 
 class PicturePasses:
-    """For one kind of network. It gets fixed-shape engines only: a dynamic one compiles kernels at each new size,
-    which takes longer than PyTorch needs for the whole pass.
+    """For one kind of network. It gets fixed-shape engines only: a dynamic one takes longer to prepare for each
+    new size than PyTorch needs for the whole pass.
     """
 
     def __init__(

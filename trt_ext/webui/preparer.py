@@ -44,9 +44,8 @@ class Preparer:
     def __init__(self, host: Host, cache: EngineCache) -> None:
         self._host, self._cache = host, cache
         self.queue = BuildQueue(cache, self._short_of_memory, self._keep_to_budget)
-        self._passes: Counter[Need] = Counter()  # this and the next two by size
+        self._passes: Counter[Need] = Counter()  # this and the next by size
         self._seconds: defaultdict[Need, float] = defaultdict(float)
-        self._lengths: defaultdict[Need, set[int]] = defaultdict(set)
 
     def cover(self, need: Need) -> None:
         """Sees to it that the model gets an engine with the default ranges."""
@@ -64,16 +63,15 @@ class Preparer:
         self._passes.update({need.size for need in seconds})
         for need, spent in seconds.items():
             self._seconds[need.size] += spent
-            self._lengths[need.size].add(need.shape.tokens)
         for need in seconds:
             if self._passes[need.size] > 1 and need.shape.is_within_limits:
-                self._add(need, self._own_profile(need), Urgency.SHAPE)
+                self._add(need, Profile.for_size(need.shape), Urgency.SHAPE)
 
     def wait_for(self, need: Need) -> Reason | None:
         """Returns once the shape has its own engine, or with the reason why it has none."""
         if not need.shape.is_within_limits:
             return Reason(Why.NOT_COVERED, f"{need.shape} is past the limit of {LIMITS}.")
-        profile = Profile.fixed(need.shape)
+        profile = Profile.for_size(need.shape)
         if build := self._add(need, profile, Urgency.AWAITED):
             self.queue.wait(build, self._host.interrupted)
         if self._exists(need, profile):
@@ -84,11 +82,6 @@ class Preparer:
         """In bytes."""
         gigabytes = self._host.option(settings.BUDGET)
         return gigabytes * 1e9 if isinstance(gigabytes, int | float) and gigabytes > 0 else float("inf")
-
-    def _own_profile(self, need: Need) -> Profile:
-        """Once prompts of two lengths have come, as with wildcards, one engine takes them all."""
-        wide = Profile.any_prompt(need.shape)
-        return wide if len(self._lengths[need.size]) > 1 or self._exists(need, wide) else Profile.fixed(need.shape)
 
     def _mend(self, need: Need) -> None:
         """A baked engine is left to the user: the host's weights may no longer be its checkpoint's."""
