@@ -1,14 +1,16 @@
 """Pictures as users make them, in a running WebUI: LoRAs, prompts of changing length and a hires pass.
 
 usage: python -m benchmarks.daily_job CHECKPOINT LORA [LORA ...] [--pictures 30] [--url URL]
-Start the WebUI with --api, its fastest attention and an empty cache of engines. The same pictures are made with the
-extension off, then on, with no pause for builds. Prints one line of JSON.
+Start the WebUI with --api, its fastest attention and an empty cache of engines. The pictures are made with no pause
+for builds. Beforehand, the extension off, two of each length of prompt are made, and the quicker one stands for all.
+Prints one line of JSON.
 """
 
 from __future__ import annotations
 
 import argparse
 import json
+import math
 import random
 import time
 from itertools import accumulate
@@ -16,6 +18,7 @@ from typing import Any
 
 from .webui import ask, hires_job, job_for, runners
 
+_CHUNK = 75
 _WORDS = (20, 220)  # of one token each, so one to three chunks
 
 
@@ -51,11 +54,14 @@ def main() -> None:
         raise SystemExit(f"The WebUI has no LoRA {min(missing)}. Give the file's name without its extension.")
     job = job_for(args.checkpoint, args.width, args.height, args.steps) | hires_job(1.5, args.steps)
     loras, lengths = "".join(f"<lora:{name}:0.6>" for name in args.loras), random.Random(0)
-    jobs = [job | {"seed": seed, "prompt": "cat " * lengths.randint(*_WORDS) + loras} for seed in range(args.pictures)]
-    make(args.url, jobs[:1], False)  # loads the checkpoint and merges the LoRAs
-    off, on = make(args.url, jobs, False), make(args.url, jobs, True)
+    words = [lengths.randint(*_WORDS) for _ in range(args.pictures)]
+    jobs = [job | {"seed": seed, "prompt": "cat " * count + loras} for seed, count in enumerate(words)]
+    chunks = [math.ceil(count / _CHUNK) for count in words]
+    examples = dict(zip(chunks, jobs, strict=True))
+    quickest = {count: min(make(args.url, [example] * 2, False)["seconds"]) for count, example in examples.items()}
+    off, on = [quickest[count] for count in chunks], make(args.url, jobs, True)
     case = {name: value for name, value in vars(args).items() if name != "url"}
-    print(json.dumps({**case, "off": off, "on": on, "break_even": break_even(off["seconds"], on["seconds"])}))
+    print(json.dumps({**case, "off": off, "on": on, "break_even": break_even(off, on["seconds"])}))
 
 
 if __name__ == "__main__":

@@ -46,6 +46,11 @@ def runners(answer: dict[str, Any]) -> list[str]:
     return [part for part in json.loads(answer["info"])["infotexts"][0].split(", ") if " runner: " in part]
 
 
+def is_building(url: str) -> bool:
+    queue = ask(f"{url}/tensorrt/v1/builds")
+    return not queue["waiting_for_memory"] and any(build["state"] in ("queued", "running") for build in queue["builds"])
+
+
 def take_all_but(gib: float) -> tuple[object, int]:
     """Makes the card look like a smaller one. Returns what holds the memory, and how many MiB that is."""
     import torch
@@ -56,16 +61,17 @@ def take_all_but(gib: float) -> tuple[object, int]:
     return ballast, int(subprocess.check_output(_USED_MIB)) - before
 
 
-def measure(url: str, job: dict[str, Any], on: bool, pictures: int, taken: int) -> tuple[dict[str, Any], np.ndarray]:
+def measure(args: argparse.Namespace, job: dict[str, Any], on: bool, taken: int) -> tuple[dict[str, Any], np.ndarray]:
+    url = args.url
     ask(f"{url}/sdapi/v1/options", {"trt_ext_enabled": on})
-    for _ in range(3 if on else 1):  # the second use of a shape asks for its engine, and the third checks that
+    for _ in range(args.warm_up if on else 1):
         ask(f"{url}/sdapi/v1/txt2img", job)
-        while any(build["state"] in ("queued", "running") for build in ask(f"{url}/tensorrt/v1/builds")["builds"]):
+        while is_building(url):
             time.sleep(0.5)
     seconds = []
     with subprocess.Popen([*_USED_MIB, "--loop-ms=20"], stdout=subprocess.PIPE) as watcher:
         try:
-            for _ in range(pictures):
+            for _ in range(args.pictures):
                 started = time.perf_counter()
                 answer = ask(f"{url}/sdapi/v1/txt2img", job)
                 seconds.append(round(time.perf_counter() - started, 3))
@@ -84,6 +90,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--hires", type=float)
     parser.add_argument("--pictures", type=int, default=5)
+    # The second use of a size asks for its engine, and the third checks that.
+    parser.add_argument("--warm-up", type=int, default=3, help="pictures; 1 is enough where the engines are built")
     parser.add_argument("--leave-gib", type=float, help="take all of the card's memory but this")
     args = parser.parse_args()
     job = job_for(args.checkpoint, args.size, args.size, args.steps)
@@ -93,8 +101,8 @@ def main() -> None:
     if args.leave_gib:
         ask(f"{args.url}/sdapi/v1/unload-checkpoint", {})
         _ballast, taken = take_all_but(args.leave_gib)
-    off, plain = measure(args.url, job, False, args.pictures, taken)
-    on, swapped = measure(args.url, job, True, args.pictures, taken)
+    off, plain = measure(args, job, False, taken)
+    on, swapped = measure(args, job, True, taken)
     case = {name: value for name, value in vars(args).items() if name != "url"}
     print(json.dumps({**case, "off": off, "on": on, "mean_pixel_difference": round(np.abs(plain - swapped).mean(), 2)}))
 

@@ -1,3 +1,4 @@
+import gc
 import json
 
 import pytest
@@ -20,6 +21,14 @@ def pytest_collection_modifyitems(items):
 def _own_environment(monkeypatch, tmp_path):
     monkeypatch.setenv("TRT_EXT_CACHE", str(tmp_path / "cache"))
     monkeypatch.delenv("TRT_EXT_RUNNER", raising=False)
+
+
+@pytest.fixture(autouse=True)
+def _no_leftover_vram():
+    """A model that has had the swap refers to itself, so the last test's may still be there."""
+    if torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(params=["onnxruntime", pytest.param("tensorrt", marks=GPU)])

@@ -8,8 +8,6 @@ from trt_ext.cli.pytorch import Inputs
 from trt_ext.swap.engine import SwapEngine
 from trt_ext.swap.watch import Watch
 
-pytestmark = pytest.mark.skipif(torch.__version__ < "2.2", reason="this torch lets nothing be presumed")
-
 
 @pytest.fixture
 def unet(runner):
@@ -50,9 +48,16 @@ def test_a_new_hook_is_not_ignored(swap, unet, inputs):
     assert "conv_out has a hook" in swap.reason
 
 
-@pytest.mark.parametrize("is_freed", [False, True])
-def test_a_replaced_weight_is_used_and_a_freed_one_never_read(swap, unet, inputs, runner, events, is_freed):
-    kept = None if is_freed else unet.conv_out.weight.data
+def test_a_replaced_weight_is_used(swap, unet, inputs, runner):
     unet.conv_out.weight.data = -unet.conv_out.weight.data
     tiny.assert_on_engine(swap, unet, runner, inputs=inputs)
-    assert (events[0], swap.engine_calls) == ("look" if kept is None else "outputs_of", 2)
+    assert swap.engine_calls == 2
+
+
+def test_no_engine_starts_on_memory_that_may_be_gone(swap, unet, inputs, runner, events):
+    if runner != "tensorrt":
+        pytest.skip("the reference runner keeps no address")
+    torch.empty(2**26, device="cuda")
+    torch.cuda.empty_cache()
+    tiny.assert_on_engine(swap, unet, runner, inputs=inputs)
+    assert events == ["look", "outputs_of"]

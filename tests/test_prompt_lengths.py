@@ -43,6 +43,14 @@ def test_after_a_second_length_no_other_needs_a_baked_build(runner, tmp_path):
     assert engines == [fixed, wide, wide, wide, fixed]
 
 
+def test_lengths_that_take_turns_on_a_dynamic_engine_do_not_disturb_each_other(runner, tmp_path):
+    unet = tiny.unet(runner=runner)
+    tiny.engine_for(unet, tmp_path, tiny.DYNAMIC, runner)
+    with tiny.swapped(unet, tmp_path, runner) as swap:
+        results = [assert_on_engine(swap, unet, runner, ODD._replace(tokens=n)) for n in (77, 154, 77, 154)]
+    assert all(map(torch.equal, results[:2], results[2:]))
+
+
 def test_it_is_taken_before_a_dynamic_engine(runner, tmp_path):
     unet = tiny.unet(runner=runner)
     tiny.engine_for(unet, tmp_path, tiny.DYNAMIC, runner)

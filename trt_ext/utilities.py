@@ -29,7 +29,7 @@ from .runtime.plugins import load_plugins
 
 __all__ = ["Engine"]
 
-_KEPT_SHAPES = 8  # for each, the contexts and the CUDA graph stay ready
+_KEPT_SHAPES = 16  # for each, the contexts and the CUDA graph stay ready
 _log = logging.getLogger("trt_ext")
 
 _PathLike = str | os.PathLike[str]

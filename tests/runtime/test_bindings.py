@@ -36,7 +36,9 @@ CLASSES = {
     "engine": ["ICudaEngine"],
     "self._runner.plans[0]": ["ICudaEngine"],
     "context": ["IExecutionContext"],
-    "self._contexts[0][0]": ["IExecutionContext"],
+    "self._context.execution": ["IExecutionContext"],
+    "self._contexts[step.piece].execution": ["IExecutionContext"],
+    "context.execution": ["IExecutionContext"],
 }
 FOR_ONE = {"Rtx": RTX, "Loader.save_kernels": RTX, "Classic.use_timing_cache": CLASSIC, "_load": CLASSIC}
 ADDRESSED = ("getNvOnnxParserVersion", "getBuilderPluginRegistry", "getPluginRegistry", "initLibNvInferPlugins")

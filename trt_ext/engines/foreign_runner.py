@@ -14,6 +14,7 @@ from ..runtime.flavours import flavour
 from .binding import Binding
 from .foreign_plans import UNCAPTURABLE
 from .memory import typed_view
+from .plans import Context
 from .program import Program, Sizes
 from .tensorrt_runner import TensorRtRunner
 from .tensorrt_session import TensorRtSession
@@ -23,10 +24,9 @@ class ForeignRunner(TensorRtRunner):
     def session(  # type: ignore[override]
         self, program: Program, shapes: Mapping[str, Sizes]
     ) -> TensorRtSession | WaitingSession:
-        self.activate()
-        contexts, self.contexts = self.contexts, []
-        plan, context, logger = self.plans[0], contexts[0][0], flavour().logger
         with torch.cuda.device(self.device):
+            own = self.new_context(0)
+            plan, context, logger = self.plans[0], own.execution, flavour().logger
             if profile := self.program.check_shapes(shapes):
                 if not context.set_optimization_profile_async(profile, self.workspace.stream.cuda_stream):
                     raise LoadError(f"TensorRT refused profile {profile}{logger.said()}. Rebuild the engine.")
@@ -39,22 +39,22 @@ class ForeignRunner(TensorRtRunner):
                 or any(plan.is_shape_inference_io(spec.name) for spec in self.program.tensors)
                 or any(-1 in tuple(context.get_tensor_shape(name)) for name in self.program.outputs)
             ):
-                return WaitingSession(self, contexts, shapes)
-            return TensorRtSession(self, program, contexts, shapes)
+                return WaitingSession(self, own, shapes)
+            return TensorRtSession(self, program, lambda piece, shapes: own, shapes)
 
 
 class WaitingSession:
     """For sizes that follow from the data. Each call sizes its own memory, and waits for the GPU."""
 
-    def __init__(self, runner: ForeignRunner, contexts: list[tuple[Any, Any]], shapes: Mapping[str, Sizes]) -> None:
-        self._runner, self._contexts = runner, contexts
+    def __init__(self, runner: ForeignRunner, context: Context, shapes: Mapping[str, Sizes]) -> None:
+        self._runner, self._context = runner, context
         self._allocator = _output_allocator(flavour().trt, runner.device)
         self._has_run = False
         self.tensors = {name: self._empty(name, shape) for name, shape in shapes.items()}
 
     def run(self, inputs: Mapping[str, Tensor], weights: Binding, as_graph: bool) -> dict[str, Tensor]:
         runner, workspace = self._runner, self._runner.workspace
-        context, logger = self._contexts[0][0], flavour().logger
+        context, logger = self._context.execution, flavour().logger
         with workspace.lock, torch.cuda.device(runner.device):
             for name, value in inputs.items():
                 self.tensors[name].copy_(value)
@@ -85,7 +85,7 @@ class WaitingSession:
 
     def _bind_outputs(self) -> dict[str, Tensor]:
         """Returns those whose size is known already. The others come from the allocator."""
-        context, outputs = self._contexts[0][0], {}
+        context, outputs = self._context.execution, {}
         for name in self._runner.program.outputs:
             if -1 not in (shape := tuple(context.get_tensor_shape(name))):
                 outputs[name] = self.tensors[name] = self._empty(name, shape)  # the context keeps its address
@@ -95,7 +95,7 @@ class WaitingSession:
         return outputs
 
     def _bind(self, name: str, tensor: Tensor) -> None:
-        if not self._contexts[0][0].set_tensor_address(name, tensor.untyped_storage().data_ptr()):
+        if not self._context.execution.set_tensor_address(name, tensor.untyped_storage().data_ptr()):
             raise BindError(f"TensorRT refused the memory of {name}{flavour().logger.said()}. Rebuild the engine.")
 
     def _empty(self, name: str, shape: Sizes) -> Tensor:
@@ -109,7 +109,7 @@ class WaitingSession:
         return getattr(torch, (program.inputs | program.outputs)[name].dtype)
 
     def __del__(self) -> None:
-        self._contexts.clear()  # before the allocator, and before the runner, which holds their plan
+        del self._context  # before the allocator, and before the runner, which holds their plan
 
 
 def _output_allocator(trt: Any, device: torch.device) -> Any:

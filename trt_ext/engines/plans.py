@@ -82,6 +82,16 @@ def _add_profile(builder: Any, config: Any, inputs: Mapping[str, tuple[int, ...]
         raise ProfileError(f"TensorRT refused the ranges {dict(ranges)}{flavour().logger.said()}. Check them.")
 
 
+class Context:
+    """An execution context, with the configuration that must outlive it."""
+
+    def __init__(self, execution: Any, config: Any) -> None:
+        self.execution, self._config = execution, config
+
+    def __del__(self) -> None:
+        self.execution = None
+
+
 class Loader:
     """Loads the plans of one engine file on the current device, and keeps the kernels compiled for them."""
 
@@ -113,12 +123,12 @@ class Loader:
             self._first, self._kernels, self._saved_size = plan, self._tensorrt.kernel_cache(plan, saved), len(saved)
         return plan
 
-    def create_context(self, plan: Any) -> tuple[Any, Any]:
-        """The context, and what must outlive it. Compiles the kernels that are not cached yet."""
+    def create_context(self, plan: Any) -> Context:
+        """Compiles the kernels that are not cached yet."""
         context, config = self._tensorrt.create_context(plan, self._kernels, self._specialises)
         if context is None:
             raise LoadError(f"TensorRT cannot prepare {self._path}{self._tensorrt.logger.said()}. Free some VRAM.")
-        return context, config
+        return Context(context, config)
 
     def save_kernels(self) -> None:
         kernels = None if self._kernels is None else self._kernels.serialize()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -13,15 +14,15 @@ from ..runtime.gpu import gpu
 from . import memory, twins
 from .archive import EngineFile
 from .foreign_plans import describe
-from .plans import Loader
+from .plans import Context, Loader
 from .program import Program, Sizes
 from .tensorrt_session import TensorRtSession
 
 
 class TensorRtRunner:
     def __init__(self, file: EngineFile, device: torch.device) -> None:
-        self.contexts: list[tuple[Any, Any]] = []  # made ahead, for the next session
-        self._common: dict[int, tuple[Any, Any]] = {}  # by piece: one of fixed shapes serves all sessions
+        self._spare: dict[int, Context] = {}  # made ahead, by piece
+        self._in_use: WeakValueDictionary[object, Context] = WeakValueDictionary()
         self.plans: list[Any] = []
         card = gpu(device.index or 0) if device.type == "cuda" and torch.cuda.is_available() else None
         if card is None:
@@ -38,33 +39,25 @@ class TensorRtRunner:
         self.held = {key: torch.tensor(value, device=device) for key, value in file.held().items()}
 
     def activate(self) -> None:
-        if not self.contexts:
-            with torch.cuda.device(self.device):
-                self.contexts = list(map(self._context, range(len(self.plans))))
+        with torch.cuda.device(self.device):
+            self._spare = {piece: self.new_context(piece) for piece in range(len(self.plans))}
 
     def session(self, program: Program, shapes: Mapping[str, Sizes]) -> TensorRtSession:
-        self.activate()
-        contexts, self.contexts = self.contexts, []
         with torch.cuda.device(self.device):
-            return TensorRtSession(self, program, contexts, shapes)
+            return TensorRtSession(self, program, self._context_for, shapes)
 
-    def _context(self, piece: int) -> tuple[Any, Any]:
-        context = self._common.get(piece) or self.loader.create_context(self.plans[piece])
-        if not self.program.profiles and _is_fixed(self.plans[piece]):
-            self._common[piece] = context
+    def new_context(self, piece: int) -> Context:
+        return self._spare.pop(piece, None) or self.loader.create_context(self.plans[piece])
+
+    def _context_for(self, piece: int, shapes: Mapping[str, Sizes]) -> Context:
+        """Sessions share one where a piece's shapes are equal, so another prompt length needs few new ones."""
+        key = piece, *shapes.items()
+        context = self._in_use[key] = self._in_use.get(key) or self.new_context(piece)
         return context
 
     def release(self) -> None:
         self.workspace.release()
 
     def __del__(self) -> None:
-        self.contexts.clear()  # before their plans, and those before the loader
-        self._common.clear()
+        self._spare.clear()  # before their plans, and those before the loader
         self.plans.clear()
-
-
-def _is_fixed(plan: Any) -> bool:
-    names = map(plan.get_tensor_name, range(plan.num_io_tensors))
-    inputs = (name for name in names if plan.get_tensor_mode(name).name == "INPUT")
-    ranges = (plan.get_tensor_profile_shape(name, 0) for name in inputs if -1 in tuple(plan.get_tensor_shape(name)))
-    return all(tuple(low) == tuple(high) for low, _, high in ranges)

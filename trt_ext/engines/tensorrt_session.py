@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +15,7 @@ from ..networks import fp8
 from ..runtime.flavours import flavour
 from . import memory, twins
 from .binding import Binding, is_plain
+from .plans import Context
 from .program import Program, Sizes, Step
 
 if TYPE_CHECKING:
@@ -27,9 +28,15 @@ class TensorRtSession:
     """The contexts, buffers and CUDA graph. `program` is the runner's, or a part of it."""
 
     def __init__(
-        self, runner: TensorRtRunner, program: Program, contexts: list[tuple[Any, Any]], shapes: Mapping[str, Sizes]
+        self,
+        runner: TensorRtRunner,
+        program: Program,
+        context_for: Callable[[int, Mapping[str, Sizes]], Context],
+        shapes: Mapping[str, Sizes],
     ) -> None:
-        self._runner, self._program, self._contexts = runner, program, contexts
+        """`context_for` gets a piece, and the shapes of its inputs."""
+        self._runner, self._program = runner, program
+        self._contexts: dict[int, Context] = {}
         self._graph: torch.cuda.CUDAGraph | None = None
         self._captured: tuple[int, object] | None = None
         self._pool = runner.workspace.pool()
@@ -39,13 +46,15 @@ class TensorRtSession:
         sizes, lifetimes = {}, {}
         scratch: dict[int, int] = {}
         for index, step in enumerate(program.steps):
-            plan, context = runner.plans[step.piece], contexts[step.piece][0]
+            plan = runner.plans[step.piece]
             outputs = [name for name in step.names if plan.get_tensor_mode(name).name == "OUTPUT"]
             if step.piece not in scratch:  # a piece has the same shapes wherever it is used
-                scratch[step.piece] = _set_shapes(context, step, self._shapes)
+                given = {local: self._shapes[name] for local, name in step.names.items() if name in self._shapes}
+                self._contexts[step.piece] = context_for(step.piece, given)
+                scratch[step.piece] = _set_shapes(self._contexts[step.piece].execution, step, given)
             for local in outputs:
                 name, dtype = step.names[local], plan.get_tensor_dtype(local)
-                self._shapes[name] = tuple(context.get_tensor_shape(local))
+                self._shapes[name] = tuple(self._contexts[step.piece].execution.get_tensor_shape(local))
                 if name not in program.outputs:
                     sizes[name] = math.prod(self._shapes[name]) * dtype.itemsize
                     lifetimes[name] = (index, program.last_use[name])
@@ -118,7 +127,7 @@ class TensorRtSession:
             return views[place]
 
         def on_plan(step: Step) -> None:
-            context = self._contexts[step.piece][0]
+            context = self._contexts[step.piece].execution
             for local, name in step.names.items():
                 address = tensors[name].data_ptr() if name in tensors else base + self._offsets[name]
                 if not context.set_tensor_address(local, address):
@@ -126,8 +135,8 @@ class TensorRtSession:
             if not context.execute_async_v3(torch.cuda.current_stream().cuda_stream):
                 raise RunError(f"TensorRT failed in piece {step.piece}{_said()}. Free some VRAM, or restart.")
 
-        for piece in {step.piece for step in self._program.steps}:
-            self._contexts[piece][0].set_device_memory(base + self._offsets[_SCRATCH], self._scratch_size)
+        for context in self._contexts.values():
+            context.execution.set_device_memory(base + self._offsets[_SCRATCH], self._scratch_size)
         for index, step in enumerate(self._program.steps):
             if step.kernel and self._on_twin.get(step.piece, True):
                 result, *operands = _twins_operands(step)
@@ -163,9 +172,8 @@ def _said() -> str:
     return flavour().logger.said()
 
 
-def _set_shapes(context: Any, step: Step, shapes: Mapping[str, Sizes]) -> int:
+def _set_shapes(context: Any, step: Step, given: Mapping[str, Sizes]) -> int:
     """Returns the bytes of scratch memory that the piece needs for them."""
-    given = {local: shapes[name] for local, name in step.names.items() if name in shapes}
     for local, shape in given.items():
         if not context.set_input_shape(local, shape):
             raise BindError(f"TensorRT refused shape {shape} for {step.names[local]}{_said()}. Check it.")

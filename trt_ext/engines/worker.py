@@ -80,7 +80,7 @@ def _compile_kernels(file: EngineFile, card: Gpu, progress: Progress) -> None:
     loader = Loader(file, card)
     for index, piece in enumerate(file.pieces(), start=1):
         plan = loader.load(piece)
-        context, config = loader.create_context(plan)
-        del context, config, plan  # one piece in VRAM at a time
+        loader.create_context(plan)
+        del plan  # one piece in VRAM at a time
         progress("kernels", index / (file.program.pieces if file.program else 1))
     loader.save_kernels()

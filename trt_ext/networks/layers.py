@@ -8,7 +8,6 @@ import numpy as np
 
 from .graph import Graph
 
-FUSED_EPSILON = 1e-5  # what TensorRT for RTX 1.6's kernel for a group norm of fixed shape uses, whatever it is given
 _HEADROOM = 64  # a power of two, so dividing by it is exact; fp16 then holds products up to 2.7e8
 
 
@@ -69,11 +68,22 @@ def group_norm(g: Graph, x: str, key: str, channels: int, groups: int, epsilon: 
     return g.op("GroupNormalization", x, gain, bias, num_groups=groups, epsilon=epsilon)
 
 
-def wide_group_norm(g: Graph, x: str, key: str, channels: int, groups: int, epsilon: float) -> str:
-    """In fp32, for an epsilon that matters. Scaling the input does the same as changing the epsilon."""
-    gain, bias = (g.cast(g.weight(f"{key}.{leaf}", channels), "float32") for leaf in ("weight", "bias"))
-    x = g.op("Mul", g.cast(x, "float32"), g.constant(math.sqrt(FUSED_EPSILON / epsilon), "float32"))
-    return g.cast(g.op("GroupNormalization", x, gain, bias, num_groups=groups, epsilon=FUSED_EPSILON), g.dtype)
+def group_norm_terms(g: Graph, x: str, key: str, channels: int, groups: int, epsilon: float) -> tuple[str, str]:
+    """The factor and the shift, in fp32, that a group norm gives each channel of a channels-last map."""
+
+    def mean(x: str) -> str:  # rows first: one reduction over all pixels would leave most of the GPU idle
+        rows = g.op("Reshape", g.op("ReduceMean", x, g.ints(2)), g.ints(0, -1, groups, channels // groups))
+        return g.op("ReduceMean", rows, g.ints(1, 3))
+
+    def by_group(leaf: str) -> str:
+        return g.op("Reshape", g.cast(g.weight(f"{key}.{leaf}", channels), "float32"), g.ints(1, 1, groups, -1))
+
+    x = g.cast(x, "float32")
+    centre = mean(x)
+    variance = g.op("Relu", g.op("Sub", mean(g.op("Mul", x, x)), g.op("Mul", centre, centre)))
+    factor = g.op("Div", by_group("weight"), g.op("Sqrt", g.op("Add", variance, g.constant(epsilon, "float32"))))
+    shift = g.op("Sub", by_group("bias"), g.op("Mul", factor, centre))
+    return g.op("Reshape", factor, g.ints(0, 1, 1, channels)), g.op("Reshape", shift, g.ints(0, 1, 1, channels))
 
 
 def layer_norm(g: Graph, x: str, key: str, channels: int) -> str:

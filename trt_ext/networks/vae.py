@@ -13,7 +13,7 @@ from itertools import count, takewhile
 from ..errors import ModelError
 from . import layers as nn
 from .architecture import Vae
-from .blocks import Map, finish
+from .blocks import BATCH, Map, finish
 from .graph import Graph
 
 # SDXL's VAE has activations far above fp16's 65504. A group norm gives the same for a scaled input, so every map
@@ -66,7 +66,7 @@ def decoder_graph(vae: Vae, dtype: str) -> Graph:
         if level:
             h = nn.double(g, nn.channels_first(g, x.value))
             x = finish(g, half.conv(h, f"up.{level}.upsample.conv", x.channels, x.channels), x.channels, x.level - 1)
-    h = half.norm_silu(nn.channels_first(g, x.value), "norm_out", x.channels)
+    h = half.norm_silu(x, "norm_out")
     h = nn.conv(g, h, "conv_out", x.channels, vae.out_channels, 3, 1, vae.features.circular)
     g.output("result", h, Map("", vae.out_channels, x.level).torch_shape)
     return g
@@ -95,10 +95,10 @@ class _Half:
         return x
 
     def res(self, x: Map, key: str, channels: int) -> Map:
+        h = self.conv(self.scaled(self.norm_silu(x, f"{key}.norm1")), f"{key}.conv1", x.channels, channels)
+        h = self.norm_silu(Map(nn.channels_last(self.g, h), channels, x.level), f"{key}.norm2")
+        h = self.conv(self.scaled(h), f"{key}.conv2", channels, channels)
         shortcut = nn.channels_first(self.g, x.value)
-        h = self.scaled(self.norm_silu(shortcut, f"{key}.norm1", x.channels))
-        h = self.conv(h, f"{key}.conv1", x.channels, channels)
-        h = self.conv(self.scaled(self.norm_silu(h, f"{key}.norm2", channels)), f"{key}.conv2", channels, channels)
         if channels != x.channels:
             shortcut = self.conv(shortcut, f"{key}.nin_shortcut", x.channels, channels, size=1)
         return finish(self.g, self.g.op("Add", shortcut, h), channels, x.level)
@@ -115,10 +115,19 @@ class _Half:
         """From a scaled map to a scaled map."""
         return nn.conv(self.g, h, key, inputs, outputs, size, 1, self.vae.features.circular, bias_scale=SCALE)
 
-    def norm_silu(self, h: str, key: str, channels: int) -> str:
-        """From a scaled map to one at its true values."""
+    def norm_silu(self, x: Map, key: str) -> str:
+        """From a scaled map to a channels-first one at its true values.
+
+        TensorRT's own group norm would ignore the scaled epsilon. Without the cut, it would work out a channel's
+        factor and shift again for each pixel.
+        """
         g, vae = self.g, self.vae
-        return nn.silu(g, nn.wide_group_norm(g, h, key, channels, vae.groups, vae.epsilon * SCALE**2))
+        g.keep(x.value, x.shape)
+        parts = nn.group_norm_terms(g, x.value, key, x.channels, vae.groups, vae.epsilon * SCALE**2)
+        factor, shift = (g.keep(part, (BATCH, 1, 1, x.channels), "float32") for part in parts)
+        g.end_piece()
+        h = g.cast(g.op("Add", g.op("Mul", g.cast(x.value, "float32"), factor), shift), g.dtype)
+        return nn.channels_first(g, nn.silu(g, h))
 
     def scaled(self, h: str) -> str:
         return self.g.op("Mul", h, self.g.constant(SCALE))

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Mapping
 from functools import cached_property
 
+import torch
 from torch import Tensor
 
 from .reasons import Reason
@@ -35,17 +35,23 @@ class Presumed(Network):
 
 
 class Presumption:
-    """It holds while no weight's memory has been freed, so that a CUDA graph can read them without harm.
-
-    Before torch 2.2 a storage's Python object goes at once, and it never holds.
+    """It holds while torch has given no memory back to the driver. A CUDA graph can then read the addresses that it
+    knows without harm, whatever has become of the weights.
     """
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, device: torch.device) -> None:
         self.description = network.architecture, network.derivations, network.blocks, network.inspection
-        self.layout = network.layout
-        self._freed: list[object] = []
-        self._storages = [weakref.ref(weight.untyped_storage(), self._freed.append) for weight in network.values()]
+        self.layout, self._device, self._given_back = network.layout, device, _given_back(device)
 
     @property
     def holds(self) -> bool:
-        return not self._freed
+        return self._given_back is not None and self._given_back == _given_back(self._device)
+
+
+def _given_back(device: torch.device) -> int | None:
+    """In bytes, since the start. None where the driver itself decides."""
+    if device.type != "cuda":
+        return 0  # the reference runner reads each weight at each call
+    if torch.cuda.get_allocator_backend() != "native":
+        return None
+    return torch.cuda.memory_stats_as_nested_dict(device)["reserved_bytes"]["all"]["freed"]

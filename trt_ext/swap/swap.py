@@ -126,7 +126,7 @@ class Swap:
                         result = self._infer(host, outcome, call)
                 host.confirm()
                 if isinstance(call, Call):
-                    self._presumption = self._presumption or Presumption(host)
+                    self._presumption = self._presumption or Presumption(host, call.sample.device)
                 if is_finite(result):
                     self.note(outcome)
                     return result

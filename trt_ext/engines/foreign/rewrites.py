@@ -9,11 +9,11 @@ from pathlib import Path
 
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
-from ...networks.layers import FUSED_EPSILON
 from .editor import Editor, attribute, operator
 
 _ELEMENTWISE = {"Add", "Cast", "Div", "Erf", "Gelu", "Identity", "Mul", "Pow", "Relu", "Sigmoid", "Swish", "Tanh"}
 _ACTIVATION_DEPTH = 10  # Gelu, written out with tanh, is 8 operators deep
+_EPSILON = 1e-5  # ONNX's default. TensorRT for RTX 1.6's fused kernel uses it, whatever it is given.
 _LEAST_EPSILON = 1e-20
 _log = logging.getLogger("trt_ext")
 
@@ -66,10 +66,10 @@ def _centred(editor: Editor, x: str, count: int, element: int) -> str:
 
 def _normalised(editor: Editor, node: NodeProto, groups: str, gain: str, bias: str, element: int) -> str:
     """Another epsilon than TensorRT's is got by scaling the input, in fp32."""
-    epsilon = attribute(node, "epsilon", FUSED_EPSILON)
-    if math.isclose(epsilon, FUSED_EPSILON, rel_tol=1e-3):
+    epsilon = attribute(node, "epsilon", _EPSILON)
+    if math.isclose(epsilon, _EPSILON, rel_tol=1e-3):
         return editor.add("InstanceNormalization", groups, gain, bias)
-    factor = helper.make_tensor("", TensorProto.FLOAT, [], [math.sqrt(FUSED_EPSILON / max(epsilon, _LEAST_EPSILON))])
+    factor = helper.make_tensor("", TensorProto.FLOAT, [], [math.sqrt(_EPSILON / max(epsilon, _LEAST_EPSILON))])
     scaled = editor.add("Mul", editor.cast(groups), editor.add("Constant", value=factor))
     return editor.cast(editor.add("InstanceNormalization", scaled, editor.cast(gain), editor.cast(bias)), element)
 
