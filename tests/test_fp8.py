@@ -87,6 +87,14 @@ def test_calibration_fits_inputs_far_past_its_range_and_is_done_once_a_checkpoin
     assert not any(module._forward_pre_hooks for module in unet.modules())
 
 
+def test_values_that_would_be_clipped_get_the_plain_engine(swap, unet, runner):
+    assert_in_fp8(swap, unet, runner)
+    block = unet.mid_block.attentions[0].transformer_blocks[0]
+    block.norm3.weight[0], block.ff.net[0].proj.weight[:, 0], block.ff.net[0].proj.weight[0, 1] = 4000, 0, 4
+    tiny.assert_on_engine(swap, unet, runner)
+    assert swap.fp8_reason.endswith("middle_block.1.transformer_blocks.0.ff.net.0.proj are too large.")
+
+
 def test_without_memory_for_its_weights_the_plain_engine_runs(swap, unet, runner, monkeypatch, caplog):
     monkeypatch.setattr(weights, "room_for", lambda size, device: False)
     tiny.assert_on_engine(swap, unet, runner)

@@ -5,7 +5,10 @@ import tiny
 import torch
 
 from trt_ext.cli.pytorch import Inputs
+from trt_ext.engines.cache import EngineCache
+from trt_ext.hosts.diffusers import Acceleration
 from trt_ext.swap.engine import SwapEngine
+from trt_ext.swap.step_caching import StepCaching
 from trt_ext.swap.watch import Watch
 
 
@@ -46,6 +49,15 @@ def test_a_new_hook_is_not_ignored(swap, unet, inputs):
     assert torch.equal(inputs.through(unet), tiny.on_pytorch(unet, inputs))
     assert (swap.engine_calls, swap.pytorch_calls) == (1, 1)
     assert "conv_out has a hook" in swap.reason
+
+
+def test_a_baked_engine_which_reads_no_weight_does_not_miss_a_change_either(unet, inputs, runner, tmp_path):
+    with Acceleration(unet, EngineCache(tmp_path), runner, True, True, True, caching=StepCaching(3)) as swap:
+        tiny.assert_on_engine(swap, unet, runner, inputs=inputs)
+        unet.conv_out.register_forward_hook(lambda layer, given, result: -result)
+        later = inputs._replace(timesteps=inputs.timesteps - 1)
+        assert torch.equal(later.through(unet), tiny.on_pytorch(unet, later))
+    assert (swap.engine_calls, swap.cached_calls) == (1, 0)
 
 
 def test_a_replaced_weight_is_used(swap, unet, inputs, runner):

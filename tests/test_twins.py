@@ -8,10 +8,18 @@ from trt_ext.cli.pytorch import Inputs
 from trt_ext.engines import twins
 from trt_ext.swap.call import relative_error
 
-pytestmark = pytest.mark.gpu
 RUNNER = "tensorrt"
 
 
+def test_a_large_attention_is_made_by_rows_in_the_given_memory(monkeypatch):
+    q, k, v = (torch.randn(3, length, 16) for length in (5, 7, 7))
+    whole = twins.run("attention 2", out := torch.zeros_like(q), q, k, v)
+    monkeypatch.setattr(twins, "_LARGEST_RESULT", 0)
+    assert twins.run("attention 2", out, q, k, v) is out is not whole
+    torch.testing.assert_close(out, whole)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("fp8", [False, True], ids=["fp16", "fp8"])
 def test_either_kernel_gives_the_result(fp8, common_cache, monkeypatch):
     unet, ran, run, errors = tiny.unet(runner=RUNNER), set(), twins.run, []
@@ -26,6 +34,7 @@ def test_either_kernel_gives_the_result(fp8, common_cache, monkeypatch):
     assert max(errors) < (0.06 if fp8 else tiny.TOLERANCE[RUNNER])
 
 
+@pytest.mark.gpu
 def test_a_second_start_times_nothing_and_gives_the_same_bits(tmp_path, monkeypatch):
     unet, timed, milliseconds, starts = tiny.unet(runner=RUNNER), [], twins._milliseconds, []
     inputs = Inputs.random(unet, tiny.SHAPE)

@@ -51,8 +51,9 @@ class Workspace:
         self._pool: Callable[[], Pool | None] = lambda: None
 
     def pool(self) -> Pool:
-        pool = self._pool() or Pool(self._capturing)
-        self._pool = weakref.ref(pool)
+        with self.lock:
+            pool = self._pool() or Pool(self._capturing)
+            self._pool = weakref.ref(pool)
         return pool
 
     def block(self, size: int) -> torch.Tensor:

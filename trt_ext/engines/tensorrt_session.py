@@ -92,7 +92,12 @@ class TensorRtSession:
             self._captured = block.data_ptr(), weights.layout  # the same objects compare at once
             return
         self._graph = None
-        enqueue = partial(self._enqueue, block, self._placed(weights))
+        placed = self._placed(weights)
+
+        def enqueue() -> None:
+            with torch.autocast("cuda", enabled=False):  # the caller's could change the type of a twin's result
+                self._enqueue(block, placed)
+
         # This run may still compile kernels, which cannot be captured. The GPU works on it during the capture.
         enqueue()
         if not self._has_run:

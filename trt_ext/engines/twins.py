@@ -23,6 +23,7 @@ from .memory import Pool
 
 _REPEATS = 3  # in one CUDA graph, whose launch would otherwise outweigh a small kernel
 _TIMINGS = 3
+_LARGEST_RESULT = 32 * 2**20  # attention's stays in the graphs' pool between passes, so a larger one is made by rows
 _log = logging.getLogger("trt_ext")
 
 Work = Callable[[], object]
@@ -35,6 +36,10 @@ def run(kernel: str, out: Tensor, *operands: Tensor) -> Tensor:
 
 
 def _attention(out: Tensor, q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
+    if out.nbytes > _LARGEST_RESULT and len(out) > 1:
+        for row in (slice(index, index + 1) for index in range(len(out))):
+            out[row] = _attention(out[row], q[row], k[row], v[row], heads)
+        return out
     by_head = (x.unflatten(2, (heads, -1)).transpose(1, 2) for x in (q, k, v))
     return functional.scaled_dot_product_attention(*by_head).transpose(1, 2).contiguous().view(out.shape)
 
@@ -63,8 +68,8 @@ class Choices:
 
     def __init__(self, engine_path: Path, gpu_name: str) -> None:
         self._path = archive.kernels_path(engine_path, gpu_name).with_suffix(".twins")
-        self._saved: dict[str, bool] = json.loads(archive.read_kernels(self._path) or b"{}")
-        self._known = dict(self._saved)
+        self._known = self._saved()
+        self._has_news = False
 
     def prefers_twin(self, case: str, plan: Work, twin: Work, pool: Pool) -> bool:
         """`case` names the kernel and its shapes."""
@@ -73,13 +78,19 @@ class Choices:
         accumulates_in_fp16 = getattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False)
         case += f", torch {torch.__version__}{', fp16 accumulation' * accumulates_in_fp16}"
         if case not in self._known:
+            self._known |= self._saved()  # another ControlNet or WebUI may use this engine too
+        if case not in self._known:
             self._known[case] = _works(twin) and _milliseconds(twin, pool) < _milliseconds(plan, pool)
+            self._has_news = True
         return self._known[case]
 
     def save(self) -> None:
-        if self._known != self._saved:
-            self._saved = dict(self._known)
-            archive.write_kernels(self._path, json.dumps(self._saved).encode())
+        if self._has_news:
+            self._has_news = False
+            archive.write_kernels(self._path, json.dumps(self._saved() | self._known).encode())
+
+    def _saved(self) -> dict[str, bool]:
+        return json.loads(archive.read_kernels(self._path) or b"{}")
 
 
 def _works(twin: Work) -> bool:

@@ -38,7 +38,7 @@ class DeepFeatures:
 
     def __init__(self) -> None:
         self.setting = StepCaching()
-        self.reused = 0  # calls, since the start
+        self.reused = self._reused_before = 0  # calls, since the start
         self._kept: dict[int, _Kept] = {}  # by the call's place in its step
         self._parts: dict[tuple[Entry, Shape], Parts] = {}  # those seen to give what the whole engine gives
         self._timestep, self._step, self._place = float("inf"), 0, 0
@@ -49,6 +49,7 @@ class DeepFeatures:
 
     def begin(self, call: AnyCall) -> None:
         """For every call, also one that PyTorch will make. Waits for the GPU if step caching is on."""
+        self._reused_before = self.reused
         if not (self.is_on and isinstance(call, Call)):
             return
         timestep = float(call.timesteps[0])
@@ -82,7 +83,7 @@ class DeepFeatures:
 
     def take_back(self) -> None:
         """The call that has begun will be made again, on a network that has changed."""
-        self._kept, self._place = {}, self._place - 1
+        self._kept, self._place, self.reused = {}, self._place - 1, self._reused_before
 
     def start_pass(self) -> None:
         self._kept, self._timestep = {}, float("inf")

@@ -100,7 +100,7 @@ def rounded(
     architecture: Architecture, weights: Mapping[str, Tensor], inputs: Mapping[str, float], dtype: str, block: Tensor
 ) -> dict[str, Tensor]:
     """The balances and the rounded weights, all within `block`: torch mostly gives one block back where it was, and
-    the CUDA graph then stays valid.
+    the CUDA graph then stays valid. Raises `Refused`.
     """
     layers, offset, made = layers_of(architecture), 0, {}
     for key, (kind, shape) in _made(architecture, dtype).items():
@@ -109,6 +109,8 @@ def rounded(
     sizes = iter(torch.stack([_largest(weights[key]) for keys in layers.values() for key in keys]).tolist())
     for name, keys in layers.items():
         balance = _balance(inputs[name], max(next(sizes) for _ in keys))
+        if inputs[name] * balance > fp8.LARGEST:
+            raise Refused(Reason(Why.UNCALIBRATED, f"The values in {keys[0].removesuffix('.weight')} are too large."))
         made[name].fill_(balance)
         for key in keys:
             weight = weights[key] * (1 / (balance * fp8.SCALE))

@@ -165,12 +165,19 @@ class Swap:
             return Route(refusal.reason), call
         try:
             obstacle = self._admit(call, host) or (prepare(call, host) if prepare else None)
-            if not obstacle and architecture.features.fp8 and isinstance(call, Call) and self.listed():
-                weights = self._weights.for_fp8_engine(host, call)  # calibrates on the real call, not on a check's
-                obstacle = weights if isinstance(weights, Reason) else None
-            return Route(obstacle) if obstacle else self.route(call, host), call
+            route = Route(obstacle) if obstacle else self.route(call, host)
+            if isinstance(route.target, Entry) and (obstacle := self._fp8_obstacle(call, host)):
+                route = Route(obstacle)
+            return route, call
         except torch.cuda.OutOfMemoryError as fault:  # for a checksum or a copy
             return Route(reason_for(fault, call.sample.device)), call
+
+    def _fp8_obstacle(self, call: AnyCall, host: Network) -> Reason | None:
+        """Makes the rounded weights, if the architecture takes them."""
+        if not (self.architecture.features.fp8 and isinstance(call, Call)):
+            return None
+        weights = self._weights.for_fp8_engine(host, call)
+        return weights if isinstance(weights, Reason) else None
 
     def _tell(self, what: str, reason: Reason) -> None:
         if (what, reason) not in self._told:
@@ -216,6 +223,9 @@ class Swap:
                 conditions += f", {key[2]}"
                 if isinstance(shortage := self._weights.for_shared_engine(host, call), Reason):
                     return Route(shortage)  # before a check, which would cost more than the call
+            # Calibrates on the real call, not on the check's noise.
+            if not all(misses(entry, call.shape) for entry in entries) and (reason := self._fp8_obstacle(call, host)):
+                return Route(reason)
             route = choose(entries, call, partial(self._infer, host), conditions, outdated, self._insist)
             uses = purpose(self.architecture.network, self.architecture.features)
             if route.target == Reason(Why.NO_ENGINE) and uses and isinstance(call, Call):

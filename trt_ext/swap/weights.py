@@ -126,7 +126,9 @@ class HostWeights:
             try:
                 self._fp8 = self._rounded(host, call)
             except Refused as refusal:
-                self._fp8 = refusal.reason
+                self._fp8, self._fp8_block = refusal.reason, None
+            except torch.cuda.OutOfMemoryError:
+                self._fp8, self._fp8_block = Reason(Why.NO_MEMORY, "The next job tries again."), None
         return self._fp8 if isinstance(self._fp8, Reason) else Overlay(Overlay(host, self._copies), self._fp8)
 
     def _rounded(self, host: Network, call: Call) -> Binding | Reason:
