@@ -58,6 +58,15 @@ def lora_change(unet: Any, inputs: Inputs, steps: int, change: Callable[[], obje
     return first - statistics.median(rest)
 
 
+def controlnet_for(unet: Any) -> Any:
+    """A ControlNet's config has one number where that of a UNet from a single file has one for each layer."""
+    layers, depths = unet.config.layers_per_block, unet.config.transformer_layers_per_block
+    if isinstance(layers, list):
+        depths = [depth[0] if isinstance(depth, list) else depth for depth in depths]
+        unet.register_to_config(layers_per_block=layers[0], transformer_layers_per_block=depths)
+    return ControlNetModel.from_unet(unet).to(unet.dtype).eval()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkpoint", type=Path)
@@ -68,7 +77,7 @@ def main() -> None:
     unet = load_unet(open_checkpoint(args.checkpoint), *placement(chosen_runner(), "This benchmark"))
     inputs = Inputs.random(unet, Shape(2, args.size // 8, args.size // 8, 77))
     with torch.device(unet.device):
-        controlnet = ControlNetModel.from_unet(unet).to(unet.dtype).eval()
+        controlnet = controlnet_for(unet)
         hint = torch.rand(2, 3, args.size, args.size, dtype=unet.dtype)
     for weight in (*controlnet.controlnet_down_blocks.parameters(), *controlnet.controlnet_mid_block.parameters()):
         weight.normal_(std=0.02)  # or the check would compare zeros

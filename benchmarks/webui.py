@@ -38,7 +38,7 @@ def job_for(checkpoint: str, width: int, height: int, steps: int) -> dict[str, A
 
 def hires_job(scale: float, steps: int) -> dict[str, Any]:
     """What a job of `steps` needs besides, for a hires pass of half as many."""
-    job = {"enable_hr": True, "hr_scale": scale, "hr_upscaler": "Lanczos", "denoising_strength": 0.5}
+    job = {"enable_hr": True, "hr_scale": scale, "hr_upscaler": "None", "denoising_strength": 0.5}
     return job | {"hr_second_pass_steps": steps // 2, "hr_cfg": 7, "hr_additional_modules": []}
 
 

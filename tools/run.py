@@ -13,10 +13,8 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-CORE = [
-    f"tests/test_{name}.py"
-    for name in ("accelerate", "cache", "engine", "graph", "onnx_engine", "recognise", "router", "step_caching", "vae")
-]
+_CORE = "accelerate cache engine fp8 graph onnx_engine presumption recognise router step_caching vae"
+CORE = [f"tests/test_{name}.py" for name in _CORE.split()]
 
 
 def install(extra: str, folder: str = ".venv", pins: str = "constraints.txt") -> str:

@@ -134,7 +134,7 @@ def test_a_webui_builds_a_damaged_engine_again(damage, preparation, start, entry
 @pytest.mark.parametrize("baked", [False, True], ids=["shared", "baked"])
 def test_a_pipeline_builds_a_damaged_engine_again(baked, reference, tmp_path):
     unet = tiny.unet()
-    entry = tiny.engine_for(unet, tmp_path, Profile.fixed(tiny.SHAPE), baked=baked)
+    entry = tiny.engine_for(unet, tmp_path, (Profile.fixed if baked else Profile.for_size)(tiny.SHAPE), baked=baked)
     harm(entry.path, "middle byte")
     with tiny.swapped(unet, tmp_path, "onnxruntime", build=True, baked=baked) as swap:
         Inputs.random(unet, tiny.SHAPE).through(unet)

@@ -26,7 +26,7 @@ from .preparer import Need, Preparer
 
 
 class Controller:
-    """Between passes no network has a hook of ours, and we hold neither its weights nor temporary VRAM."""
+    """Between passes no network has a hook of ours, and we hold neither its weights nor the engines' workspace."""
 
     def __init__(self, host: Host) -> None:
         self.adapter, self.cache = host.adapter(), EngineCache(host.cache_folder())
