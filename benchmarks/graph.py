@@ -1,4 +1,4 @@
-"""The CPU's share: writing the graph of a shared engine, and the swap's look at the UNet before each step.
+"""The CPU's share: writing the graph of a shared engine, and the swap's look at the UNet at each step.
 
 usage: python -m benchmarks.graph FILE.safetensors
 """

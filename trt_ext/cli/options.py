@@ -43,7 +43,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 def add_profile(parser: argparse.ArgumentParser) -> None:
     for axis, meaning in _AXES.items():
         parser.add_argument(f"--{axis}", type=_range, metavar="MIN:OPT:MAX", help=f"{meaning}; or one size")
-    parser.add_argument("--fixed", action="store_true", help="cover only the optimal shape, which runs fastest")
+    parser.add_argument("--fixed", action="store_true", help="cover only the optimal shape")
     parser.add_argument("--baked", action="store_true", help="put this model's weights into the engine")
 
 
