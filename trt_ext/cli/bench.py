@@ -23,9 +23,8 @@ from ..engines.cache import EngineCache
 from ..engines.profile import Profile, Range, Shape
 from ..engines.toolchain import REFERENCE, Toolchain
 from ..errors import EngineError
-from ..networks.architecture import with_features
+from ..networks.architecture import in_fp8
 from ..networks.checkpoint import Checkpoint, open_checkpoint
-from ..networks.features import Features
 from ..networks.recognise import family
 from ..runtime.gpu import gpu
 from ..swap import fp8
@@ -72,7 +71,7 @@ def run(args: argparse.Namespace) -> Report:
                     cache = EngineCache(Path(folder) / name)
                     profile = _profile(name, kind, shape)
                     row["runner"], started = toolchain.runner, time.perf_counter()
-                    model = _in_fp8(checkpoint, toolchain.runner, device) if name == "fp8" else checkpoint
+                    model = _for_fp8(checkpoint, toolchain.runner, device) if name == "fp8" else checkpoint
                     row["bytes"] = build(cache, model, profile, baked=name.startswith("baked")).bytes
                     row["build_seconds"] = time.perf_counter() - started
                     starts[name] = partial(contenders.swapped, unet, cache, toolchain.runner, fp8=name == "fp8")
@@ -99,10 +98,10 @@ def run(args: argparse.Namespace) -> Report:
     return Report(data, _text(data), ok=all(name in results for name in ("eager", *args.engines)))
 
 
-def _in_fp8(checkpoint: Checkpoint, runner: str, device: torch.device) -> Checkpoint:
+def _for_fp8(checkpoint: Checkpoint, runner: str, device: torch.device) -> Checkpoint:
     if reason := fp8.refusal(runner, device.index or 0):
         raise EngineError(str(reason))
-    return replace(checkpoint, architecture=with_features(checkpoint.architecture, Features(fp8=True)))
+    return replace(checkpoint, architecture=in_fp8(checkpoint.architecture))
 
 
 def _profile(name: str, kind: str, shape: Shape) -> Profile:

@@ -76,13 +76,17 @@ def workspace(device: torch.device) -> Workspace:
     return Workspace(device)
 
 
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
 def lay_out(sizes: Mapping[str, int], lifetimes: Mapping[str, tuple[int, int]]) -> tuple[dict[str, int], int]:
     """An offset for each buffer, and the total. Buffers overlap only where their spans of steps do not."""
     placed: dict[str, tuple[int, int]] = {}
     taken: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)  # by step
     for name in sorted(sizes, key=lambda name: -sizes[name]):
         steps = range(lifetimes[name][0], lifetimes[name][1] + 1)
-        size, offset = -(-sizes[name] // ALIGNMENT) * ALIGNMENT, 0
+        size, offset = aligned(sizes[name]), 0
         for start, end in sorted({span for step in steps for span in taken[step]}):
             if offset + size <= start:
                 break

@@ -98,7 +98,7 @@ class Loader:
     def __init__(self, file: archive.EngineFile, gpu: Gpu, allocator: Any = None) -> None:
         self._tensorrt = flavour()
         self._path, self._kernels_path = file.path, archive.kernels_path(file.path, gpu.name)
-        # For our own networks that would stall a picture for seconds. A size that is used again gets its own engine.
+        # Not for our own networks, where kernels for each new shape would stall a picture for seconds.
         self._specialises = file.program is None or bool(file.program.profiles)
         self._allocator = allocator
         try:

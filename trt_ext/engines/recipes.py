@@ -63,7 +63,8 @@ class GraphRecipe:
                 progress("build", len(built) / len(distinct))
             steps = []
             for part, form in zip(parts, forms, strict=True):
-                names = {name: part.names[name] for name in part.names if name not in baked_of(part)}
+                baked = baked_of(part)
+                names = {name: part.names[name] for name in part.names if name not in baked}
                 steps.append(Step(built[form], names, part.kernel))
             unbaked = [key for key in graph.weights if not self.bakes(graph.types[key].shape)]
             tensors = (

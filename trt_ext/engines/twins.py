@@ -68,7 +68,7 @@ class Choices:
 
     def __init__(self, engine_path: Path, gpu_name: str) -> None:
         self._path = archive.kernels_path(engine_path, gpu_name).with_suffix(".twins")
-        self._known = self._saved()
+        self._known: dict[str, bool] = {}
         self._has_news = False
 
     def prefers_twin(self, case: str, plan: Work, twin: Work, pool: Pool) -> bool:
@@ -78,7 +78,7 @@ class Choices:
         accumulates_in_fp16 = getattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False)
         case += f", torch {torch.__version__}{', fp16 accumulation' * accumulates_in_fp16}"
         if case not in self._known:
-            self._known |= self._saved()  # another ControlNet or WebUI may use this engine too
+            self._known |= self._saved()  # by an earlier start, another ControlNet or another WebUI
         if case not in self._known:
             self._known[case] = _works(twin) and _milliseconds(twin, pool) < _milliseconds(plan, pool)
             self._has_news = True

@@ -114,6 +114,11 @@ def with_features(design: AnyDesign, features: Features) -> AnyDesign:
     return _replaced(design, features)
 
 
+def in_fp8(design: AnyDesign) -> AnyDesign:
+    """With its other features kept."""
+    return with_features(design, replace(design.features, fp8=True))
+
+
 @lru_cache(maxsize=64)  # each call asks, and a new object would work out its id again
 def _replaced(design: Design, features: Features) -> Any:
     return replace(design, features=features)

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from ..engines import memory
-from ..engines.binding import ALIGNMENT
 from ..engines.fingerprint import fingerprint
 from ..engines.toolchain import REFERENCE
 from ..networks import fp8
@@ -81,7 +80,7 @@ def _largest_inputs(blocks: Mapping[str, Any], call: Call) -> dict[str, float]:
 
 def bytes_for(architecture: Architecture, dtype: str) -> int:
     return sum(
-        _aligned(getattr(torch, kind).itemsize * math.prod(shape))
+        memory.aligned(getattr(torch, kind).itemsize * math.prod(shape))
         for kind, shape in _made(architecture, dtype).values()
     )
 
@@ -105,7 +104,7 @@ def rounded(
     layers, offset, made = layers_of(architecture), 0, {}
     for key, (kind, shape) in _made(architecture, dtype).items():
         made[key] = memory.typed_view(block, getattr(torch, kind), shape, offset)
-        offset += _aligned(made[key].nbytes)
+        offset += memory.aligned(made[key].nbytes)
     sizes = iter(torch.stack([_largest(weights[key]) for keys in layers.values() for key in keys]).tolist())
     for name, keys in layers.items():
         balance = _balance(inputs[name], max(next(sizes) for _ in keys))
@@ -130,7 +129,3 @@ def _balance(largest_input: float, largest_weight: float) -> float:
 
 def _largest(tensor: Tensor) -> Tensor:
     return torch.linalg.vector_norm(tensor, math.inf)
-
-
-def _aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT

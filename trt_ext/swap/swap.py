@@ -6,7 +6,6 @@ import logging
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
@@ -19,7 +18,7 @@ from ..engines.profile import Shape
 from ..engines.program import Program
 from ..engines.toolchain import REFERENCE, Toolchain
 from ..errors import TrtExtError
-from ..networks.architecture import Design, with_features
+from ..networks.architecture import Design, in_fp8
 from ..networks.features import purpose
 from ..runtime.gpu import gpu
 from . import fp8
@@ -146,7 +145,7 @@ class Swap:
         """Where FP8 is wanted and cannot be had, the plain engine comes before PyTorch."""
         self.without_fp8 = None
         if self.wants_fp8 and isinstance(call, Call):
-            narrow = with_features(architecture, replace(architecture.features, fp8=True))
+            narrow = in_fp8(architecture)
             route, fitted = self._find_route(call._replace(tolerance=fp8.TOLERANCE), host, narrow, prepare)
             if isinstance(route.target, Entry):
                 return route, fitted

@@ -17,6 +17,7 @@ from ..networks.architecture import AnyDesign
 from . import fp8
 from .call import Call
 from .check import AnyCall
+from .faults import reason_for
 from .reasons import Reason, Refused, Why
 
 _PAUSE_SECONDS = 1.0
@@ -125,10 +126,8 @@ class HostWeights:
         if self._fp8 is None:
             try:
                 self._fp8 = self._rounded(host, call)
-            except Refused as refusal:
-                self._fp8, self._fp8_block = refusal.reason, None
-            except torch.cuda.OutOfMemoryError:
-                self._fp8, self._fp8_block = Reason(Why.NO_MEMORY, "The next job tries again."), None
+            except (Refused, torch.cuda.OutOfMemoryError) as fault:
+                self._fp8, self._fp8_block = reason_for(fault, call.sample.device), None
         return self._fp8 if isinstance(self._fp8, Reason) else Overlay(Overlay(host, self._copies), self._fp8)
 
     def _rounded(self, host: Network, call: Call) -> Binding | Reason:

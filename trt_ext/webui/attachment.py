@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from torch.nn import Module
 
 from ..hosts.ldm import Adapter, Forward, Run, controlnet_arguments, extras_of, unet_arguments
-from ..networks.architecture import Architecture, with_features
+from ..networks.architecture import Architecture, in_fp8
 from ..swap.call import Call, Result
 from ..swap.check import AnyCall
 from ..swap.hook import Hook
@@ -97,8 +96,7 @@ class Attachment:
                 if reason not in self._record.without_fp8:
                     self._record.without_fp8.append(reason)
                 if reason.why in MENDED_BY_A_BUILD:
-                    narrow = with_features(architecture, replace(architecture.features, fp8=True))
-                    self._record.uncovered[need(call)._replace(architecture=narrow)] = reason
+                    self._record.uncovered[need(call)._replace(architecture=in_fp8(architecture))] = reason
             if isinstance(swap.last, Reason) and swap.last.why in (Why.NOT_COVERED, Why.NO_FEATURE_ENGINE):
                 self._record.uncovered[need(call)] = swap.last
             return result
