@@ -51,8 +51,8 @@ def compare(network: str, module: Any, sample: Tensor, runs: int) -> dict[str, A
         return swap.run(call, swap.look(watch), design)
 
     eager, engine = milliseconds(call.on_pytorch, runs), milliseconds(on_engine, runs)
-    if not isinstance(swap.last, Entry):
-        return {"eager_ms": eager, "failure": str(swap.last)}
+    if not isinstance(swap.ledger.last, Entry):
+        return {"eager_ms": eager, "failure": str(swap.ledger.last)}
     errors = {"eager_error": call.error(call.on_pytorch(), exact), "engine_error": call.error(on_engine(), exact)}
     swap.close()
     times = {"eager_ms": eager, "engine_ms": engine, "speedup": eager[0] / engine[0], "build_s": built.build_seconds}

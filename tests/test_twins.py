@@ -5,7 +5,7 @@ import tiny
 import torch
 
 from trt_ext.cli.pytorch import Inputs
-from trt_ext.engines import twins
+from trt_ext.engines import memory, twins
 from trt_ext.swap.call import relative_error
 
 RUNNER = "tensorrt"
@@ -44,3 +44,14 @@ def test_a_second_start_times_nothing_and_gives_the_same_bits(tmp_path, monkeypa
             starts.append((inputs.through(unet), len(timed)))
     assert torch.equal(starts[0][0], starts[1][0])
     assert starts[0][1] == starts[1][1] > 0
+
+
+@pytest.mark.gpu
+def test_a_choice_forced_by_a_full_card_is_not_kept(tmp_path):
+    def short_of_memory():
+        torch.empty(2**50, dtype=torch.uint8, device="cuda")
+
+    choices, pool = twins.Choices(tmp_path / "a.engine", "card"), memory.workspace(torch.device("cuda", 0)).pool()
+    large = torch.ones(4096, 4096, device="cuda")
+    assert not choices.prefers_twin("case", large.clone, short_of_memory, pool)
+    assert choices.prefers_twin("case", large.exp, large[0].exp, pool)

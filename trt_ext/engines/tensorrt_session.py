@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +22,33 @@ if TYPE_CHECKING:
     from .tensorrt_runner import TensorRtRunner
 
 _SCRATCH = ""  # the memory that TensorRT uses within a piece; no tensor has this name
+
+
+class _Slot(NamedTuple):
+    """A tensor's part of the workspace."""
+
+    offset: int
+    shape: Sizes
+    dtype: str  # as a twin sees it
+
+
+class _Places:
+    """Where the tensors of one run lie."""
+
+    def __init__(self, block: Tensor, slots: Mapping[str, _Slot], outside: dict[str, Tensor]) -> None:
+        self.outside = outside  # gains the results that twins put in memory of their own
+        self._block, self._base, self._slots = block, block.data_ptr(), slots
+        self._views: dict[_Slot, Tensor] = {}
+
+    def address(self, name: str) -> int:
+        return self.outside[name].data_ptr() if name in self.outside else self._base + self._slots[name].offset
+
+    def tensor(self, name: str) -> Tensor:
+        if name in self.outside:
+            return self.outside[name]
+        if (slot := self._slots[name]) not in self._views:
+            self._views[slot] = memory.typed_view(self._block, getattr(torch, slot.dtype), slot.shape, slot.offset)
+        return self._views[slot]
 
 
 class TensorRtSession:
@@ -42,8 +69,8 @@ class TensorRtSession:
         self._pool = runner.workspace.pool()
         self._has_run = False
         self._on_twin: dict[int, bool] = {}  # by piece
-        self._shapes, self._narrow = dict(shapes), set[str]()
-        sizes, lifetimes = {}, {}
+        self._shapes = dict(shapes)
+        sizes, lifetimes, narrow = {}, {}, set()
         scratch: dict[int, int] = {}
         for index, step in enumerate(program.steps):
             plan = runner.plans[step.piece]
@@ -59,10 +86,14 @@ class TensorRtSession:
                     sizes[name] = math.prod(self._shapes[name]) * dtype.itemsize
                     lifetimes[name] = (index, program.last_use[name])
                 if dtype.name == "FP8":
-                    self._narrow.add(name)
+                    narrow.add(name)
         self._scratch_size = sizes[_SCRATCH] = max(scratch.values())
         lifetimes[_SCRATCH] = (0, len(program.steps))
-        self._offsets, self._size = memory.lay_out(sizes, lifetimes)
+        offsets, self._size = memory.lay_out(sizes, lifetimes)
+        self._slots = {
+            name: _Slot(offset, self._shapes.get(name, ()), fp8.DTYPE if name in narrow else "half")
+            for name, offset in offsets.items()
+        }
         self.tensors = {
             name: torch.empty(self._shapes[name], dtype=getattr(torch, spec.dtype), device=runner.device)
             for name, spec in (program.inputs | program.outputs).items()
@@ -120,44 +151,34 @@ class TensorRtSession:
         return {**{key: weights[key] for key in runner.program.weights}, **runner.held, **self.tensors}
 
     def _enqueue(self, block: Tensor, placed: Mapping[str, Tensor]) -> None:
-        base, tensors = block.data_ptr(), dict(placed)  # gains the results that twins put in memory of their own
-        views: dict[tuple[int, Sizes, bool], Tensor] = {}
-
-        def tensor(name: str) -> Tensor:
-            if name in tensors:
-                return tensors[name]
-            offset, shape, narrow = place = self._offsets[name], self._shapes[name], name in self._narrow
-            if place not in views:
-                views[place] = memory.typed_view(block, getattr(torch, fp8.DTYPE if narrow else "half"), shape, offset)
-            return views[place]
-
-        def on_plan(step: Step) -> None:
-            context = self._contexts[step.piece].execution
-            for local, name in step.names.items():
-                address = tensors[name].data_ptr() if name in tensors else base + self._offsets[name]
-                if not context.set_tensor_address(local, address):
-                    raise BindError(f"TensorRT refused the memory of {name}{_said()}. Rebuild the engine.")
-            if not context.execute_async_v3(torch.cuda.current_stream().cuda_stream):
-                raise RunError(f"TensorRT failed in piece {step.piece}{_said()}. Free some VRAM, or restart.")
-
+        places = _Places(block, self._slots, dict(placed))
         for context in self._contexts.values():
-            context.execution.set_device_memory(base + self._offsets[_SCRATCH], self._scratch_size)
+            context.execution.set_device_memory(places.address(_SCRATCH), self._scratch_size)
         for index, step in enumerate(self._program.steps):
-            if step.kernel and self._on_twin.get(step.piece, True):
+            if self._prefers_twin(step, places):
                 result, *operands = _twins_operands(step)
-                on_twin = partial(twins.run, step.kernel, tensor(result), *map(tensor, operands))
-                if step.piece not in self._on_twin:
-                    case = " ".join([step.kernel, *(str(tuple(tensor(name).shape)) for name in operands)])
-                    choose = self._runner.choices.prefers_twin
-                    self._on_twin[step.piece] = choose(case, partial(on_plan, step), on_twin, self._pool)
-                if self._on_twin[step.piece]:
-                    tensors[result] = on_twin()
-                del on_twin
-            if not self._on_twin.get(step.piece):
-                on_plan(step)
+                places.outside[result] = twins.run(step.kernel, places.tensor(result), *map(places.tensor, operands))
+            else:
+                self._on_plan(step, places)
             for name in step.names.values():
                 if self._program.last_use[name] == index:
-                    tensors.pop(name, None)
+                    places.outside.pop(name, None)
+
+    def _prefers_twin(self, step: Step, places: _Places) -> bool:
+        if step.kernel and step.piece not in self._on_twin:
+            out, *operands = map(places.tensor, _twins_operands(step))
+            case = " ".join([step.kernel, *(str(tuple(operand.shape)) for operand in operands)])
+            plan, twin = partial(self._on_plan, step, places), partial(twins.run, step.kernel, out, *operands)
+            self._on_twin[step.piece] = self._runner.choices.prefers_twin(case, plan, twin, self._pool)
+        return self._on_twin.get(step.piece, False)
+
+    def _on_plan(self, step: Step, places: _Places) -> None:
+        context = self._contexts[step.piece].execution
+        for local, name in step.names.items():
+            if not context.set_tensor_address(local, places.address(name)):
+                raise BindError(f"TensorRT refused the memory of {name}{_said()}. Rebuild the engine.")
+        if not context.execute_async_v3(torch.cuda.current_stream().cuda_stream):
+            raise RunError(f"TensorRT failed in piece {step.piece}{_said()}. Free some VRAM, or restart.")
 
     def close(self) -> None:
         """Waits for the GPU to finish with our buffers and contexts, before they go."""

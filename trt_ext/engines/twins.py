@@ -80,7 +80,10 @@ class Choices:
         if case not in self._known:
             self._known |= self._saved()  # by an earlier start, another ControlNet or another WebUI
         if case not in self._known:
-            self._known[case] = _works(twin) and _milliseconds(twin, pool) < _milliseconds(plan, pool)
+            try:
+                self._known[case] = _works(twin) and _milliseconds(twin, pool) < _milliseconds(plan, pool)
+            except torch.cuda.OutOfMemoryError:  # says nothing of a later day, so it is not kept
+                return False
             self._has_news = True
         return self._known[case]
 
@@ -96,7 +99,9 @@ class Choices:
 def _works(twin: Work) -> bool:
     try:
         twin()
-    except (RuntimeError, TypeError) as error:  # an older torch, a size that it refuses, or no memory for its result
+    except torch.cuda.OutOfMemoryError:
+        raise
+    except (RuntimeError, TypeError) as error:  # an older torch, or a size that it refuses
         _log.debug("PyTorch's kernel cannot stand in for a piece: %s", error)
         return False
     return True

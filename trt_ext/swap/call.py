@@ -89,3 +89,10 @@ def relative_error(result: Tensor, expected: Tensor) -> float:
 
 def tensors_of(result: Result) -> list[Tensor]:
     return [result] if isinstance(result, Tensor) else result
+
+
+def computing_dtype(sample: Tensor) -> torch.dtype:
+    """The type in which PyTorch would compute, and so that of its result."""
+    if not (sample.is_cuda and torch.is_autocast_enabled()):
+        return sample.dtype
+    return torch.get_autocast_dtype("cuda") if torch.__version__ >= "2.4" else torch.get_autocast_gpu_dtype()

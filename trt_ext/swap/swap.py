@@ -2,36 +2,33 @@
 
 from __future__ import annotations
 
-import logging
-from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
 import torch
-from torch import Tensor
 
-from ..engines.binding import Binding
 from ..engines.cache import EngineCache, Entry
 from ..engines.profile import Shape
-from ..engines.program import Program
 from ..engines.toolchain import REFERENCE, Toolchain
 from ..errors import TrtExtError
 from ..networks.architecture import Design, in_fp8
 from ..networks.features import purpose
 from ..runtime.gpu import gpu
 from . import fp8
-from .call import Call, Result
+from .call import Call, Result, computing_dtype
 from .check import AnyCall, is_finite
 from .deep_features import DeepFeatures
+from .execution import Execution
 from .faults import FAULTS, reason_for
+from .ledger import Ledger
 from .loaded import LoadedEngines
 from .presumption import Outdated, Presumed, Presumption
 from .reasons import Reason, Refused, Why
 from .router import Route, choose, misses
 from .watch import Watch
-from .weights import HostWeights, Network, is_tight
+from .weights import HostWeights, Network
 
 # For each network but the UNet: its name in the log, and the reason for one that we do not know or that is patched.
 _OTHERS = {
@@ -40,7 +37,6 @@ _OTHERS = {
     "vae-encoder": ("the VAE's encoder ", Why.VAE),
     "upscaler": ("an upscaler ", Why.UPSCALER),
 }
-_log = logging.getLogger("trt_ext")
 
 Prepare = Callable[[AnyCall, Network], Reason | None]
 _Answer = TypeVar("_Answer")
@@ -60,23 +56,20 @@ class Swap:
     ) -> None:
         """`attention` names the host's attention backend. For `guess_passes`, see `HostWeights`."""
         self.cache, self.runner = cache, runner
-        self._name, self._unknown = _OTHERS.get(network, ("", Why.MODIFIED))
-        self.calls: Counter[str] = Counter()  # by what ran: an engine's id, or "pytorch"
+        name, self._unknown = _OTHERS.get(network, ("", Why.MODIFIED))
+        self.ledger = Ledger(name)
         self.deep = DeepFeatures()
         self.wants_fp8 = False
         self.without_fp8: Reason | None = None  # why the latest call did without it, where it was wanted
-        self.last: Entry | Reason | None = None
         self._attention, self._insist = attention, runner == REFERENCE
         self._weights = HostWeights("float32" if runner == REFERENCE else "float16", runner != REFERENCE, guess_passes)
         self._entries: list[Entry] | None = None
         self._routed_over: object = None
         self._routes: dict[_Key, Route] = {}
         self._engines = LoadedEngines(cache)
-        self._used: set[Entry] = set()
-        self._told: set[tuple[str, Reason]] = set()
+        self._execution = Execution(self._engines, self._weights)
         self._presumption: Presumption | None = None
         self.device: torch.device | None = None
-        self._tight: bool | None = None  # asked once a pass
 
     @property
     def holds_weights(self) -> bool:
@@ -96,7 +89,7 @@ class Swap:
 
     def with_network(self, watch: Watch, work: Callable[[Network], _Answer]) -> _Answer:
         """`work` reads one call and gives it to `run`. It is done twice if the network has changed in mid-pass."""
-        if self._presumption and self._presumption.holds and isinstance(self.last, Entry):
+        if self._presumption and self._presumption.holds and isinstance(self.ledger.last, Entry):
             with suppress(Outdated):
                 return work(Presumed(self._presumption, watch.look))
         self._presumption = None
@@ -119,15 +112,15 @@ class Swap:
         if isinstance(outcome := route.target, Entry):
             try:
                 if self.deep.is_on:  # not timed: the verdict is for whole steps
-                    result = self._infer_with_cache(host, outcome, call)
+                    result = self._execution.with_step_caching(host, outcome, call, self.deep)
                 else:
                     with route.timing(call.sample.device):
-                        result = self._infer(host, outcome, call)
+                        result = self._execution.whole(host, outcome, call)
                 host.confirm()
                 if isinstance(call, Call):
                     self._presumption = self._presumption or Presumption(host, call.sample.device)
                 if is_finite(result):
-                    self.note(outcome)
+                    self.ledger.note(outcome)
                     return result
                 self.deep.clear()
                 route = Route(Reason(Why.NOT_FINITE))
@@ -135,7 +128,7 @@ class Swap:
                 reason = reason_for(fault, call.sample.device)
                 route = self._give_up(self._key(call, host), reason)
         host.confirm()
-        self.note(route.target)
+        self.ledger.note(route.target)
         with route.timing(call.sample.device):
             return call.on_pytorch()
 
@@ -150,7 +143,7 @@ class Swap:
             if isinstance(route.target, Entry):
                 return route, fitted
             self.without_fp8 = route.target
-            self._tell("Running without FP8.", route.target)
+            self.ledger.tell("Running without FP8.", route.target)
         return self._find_route(call, host, architecture, prepare)
 
     def _find_route(
@@ -178,21 +171,13 @@ class Swap:
         weights = self._weights.for_fp8_engine(host, call)
         return weights if isinstance(weights, Reason) else None
 
-    def _tell(self, what: str, reason: Reason) -> None:
-        if (what, reason) not in self._told:
-            self._told.add((what, reason))
-            _log.warning("%s %s", what, reason)
-
     def _admit(self, call: AnyCall, host: Network) -> Reason | None:
         """Why no engine at all could take this call, if so."""
         device = call.sample.device
         if self.runner != REFERENCE and device.type != "cuda":
             return Reason(Why.NO_GPU, f"It runs on {device}.")
-        if (
-            self.runner != REFERENCE
-            and isinstance(call, Call)
-            and (dtype := _computing_dtype(call.sample)) != torch.float16
-        ):
+        dtype = computing_dtype(call.sample)
+        if self.runner != REFERENCE and isinstance(call, Call) and dtype != torch.float16:
             return Reason(Why.PRECISION, f"It uses {dtype}.")
         if self.architecture.features.fp8 and (reason := fp8.refusal(self.runner, device.index or 0)):
             return reason
@@ -225,7 +210,7 @@ class Swap:
             # Calibrates on the real call, not on the check's noise.
             if not all(misses(entry, call.shape) for entry in entries) and (reason := self._fp8_obstacle(call, host)):
                 return Route(reason)
-            route = choose(entries, call, partial(self._infer, host), conditions, outdated, self._insist)
+            route = choose(entries, call, partial(self._execution.whole, host), conditions, outdated, self._insist)
             uses = purpose(self.architecture.network, self.architecture.features)
             if route.target == Reason(Why.NO_ENGINE) and uses and isinstance(call, Call):
                 route = Route(Reason(Why.NO_FEATURE_ENGINE, f"{', '.join(uses)}."))
@@ -250,20 +235,10 @@ class Swap:
         fingerprint = self._key(call, host)[2]
         return [entry for entry in self.listed() if entry.fingerprint in (None, fingerprint)]
 
-    def note(self, outcome: Entry | Reason) -> None:
-        """Records what ran. A reason is logged the first time."""
-        if isinstance(outcome, Entry) and outcome not in self._used:
-            self._used.add(outcome)
-            outcome.mark_used()
-        self.last = outcome
-        self.calls[outcome.id if isinstance(outcome, Entry) else "pytorch"] += 1
-        if isinstance(outcome, Reason):
-            self._tell(f"Running {self._name}on PyTorch.", outcome)
-
     def refresh(self) -> None:
         """Reads the cache again at the next call, and gives engines that failed another chance."""
         self._entries = None
-        self._used.clear()
+        self.ledger.begin_job()
         self._routes = {key: route for key, route in self._routes.items() if not _may_pass(route.target)}
         self._weights.doubt()
 
@@ -278,11 +253,9 @@ class Swap:
 
     def release_memory(self) -> None:
         """Between sampling passes, so that the host can decode or offload. Shared engines stay ready."""
-        self._weights.release()
+        self._presumption = None
         self.deep.clear()
-        self._tight = self._presumption = None
-        for engine in self._engines.values():
-            engine.release_memory()
+        self._execution.release_memory()
 
     def close(self) -> None:
         """Unloads everything. The next call starts afresh."""
@@ -310,31 +283,6 @@ class Swap:
         machine = f"{card.name}, driver {card.driver}" if card else "CPU"
         return f"{machine}, torch {torch.__version__}, {self._attention()}"
 
-    def _infer(self, host: Network, entry: Entry, call: AnyCall) -> Result:
-        return _answer(call, self._outputs(host, entry, call, None, {}))
-
-    def _infer_with_cache(self, host: Network, entry: Entry, call: AnyCall) -> Result:
-        program = self._engines.use(entry, call.sample.device).program
-        outputs = partial(self._outputs, host, entry, call)
-        return _answer(call, [self.deep.run(call, host, entry, program, outputs)])
-
-    def _outputs(
-        self, host: Network, entry: Entry, call: AnyCall, part: Program | None, more: dict[str, Tensor]
-    ) -> list[Tensor]:
-        if entry.features.fp8 and isinstance(call, Call):
-            weights = self._weights.for_fp8_engine(host, call)
-        else:
-            weights = Binding({}) if entry.fingerprint else self._weights.for_shared_engine(host, call)
-        if isinstance(weights, Reason):
-            raise Refused(weights)
-        engine = self._engines.use(entry, call.sample.device)
-        results = engine.outputs_of(part or engine.program, call.inputs | more, weights)
-        if self._tight is None:
-            self._tight = is_tight(engine.tensors["sample"].device)
-        if self._tight:  # torch mostly gives the same block back, so the CUDA graph stays valid
-            engine.release_memory()
-        return results
-
     def _give_up(self, key: _Key, reason: Reason) -> Route:
         """Not tried again on every step, only after `refresh`."""
         self._routes[key] = Route(reason)
@@ -347,16 +295,6 @@ class Swap:
         self._engines.unload(lambda entry: entry not in routed)
 
 
-def _answer(call: AnyCall, outputs: list[Tensor]) -> Result:
-    return call.answer([output.to(call.sample.device, _computing_dtype(call.sample)) for output in outputs])
-
-
 def _may_pass(target: Entry | Reason) -> bool:
     """Whether it is trouble that may be over by the next job."""
     return isinstance(target, Reason) and target.why in (Why.FAILED, Why.NO_MEMORY, Why.UNCHECKED)
-
-
-def _computing_dtype(sample: Tensor) -> torch.dtype:
-    if not (sample.is_cuda and torch.is_autocast_enabled()):
-        return sample.dtype
-    return torch.get_autocast_dtype("cuda") if torch.__version__ >= "2.4" else torch.get_autocast_gpu_dtype()

@@ -55,7 +55,7 @@ class Attachment:
         try:
             return (self._call_unet if module is self._unet else self._call_controlnet)(module, forward, args, kwargs)
         except Refused as refusal:
-            self._swaps[module].note(refusal.reason)
+            self._swaps[module].ledger.note(refusal.reason)
             self._outcomes(module)[refusal.reason] += 1
         return forward(*args, **kwargs)
 
@@ -90,15 +90,18 @@ class Attachment:
 
         def run(call: Call, architecture: Architecture) -> Result:
             result = swap.run(call, network, architecture, lambda call, network: self._prepare(need(call)))
-            assert swap.last is not None
-            self._outcomes(module)[swap.last] += 1
+            assert swap.ledger.last is not None
+            self._outcomes(module)[swap.ledger.last] += 1
             if reason := swap.without_fp8:
                 if reason not in self._record.without_fp8:
                     self._record.without_fp8.append(reason)
                 if reason.why in MENDED_BY_A_BUILD:
                     self._record.uncovered[need(call)._replace(architecture=in_fp8(architecture))] = reason
-            if isinstance(swap.last, Reason) and swap.last.why in (Why.NOT_COVERED, Why.NO_FEATURE_ENGINE):
-                self._record.uncovered[need(call)] = swap.last
+            if isinstance(swap.ledger.last, Reason) and swap.ledger.last.why in (
+                Why.NOT_COVERED,
+                Why.NO_FEATURE_ENGINE,
+            ):
+                self._record.uncovered[need(call)] = swap.ledger.last
             return result
 
         return run

@@ -154,5 +154,5 @@ class Controller:
 
     def _record(self, reason: Reason) -> None:
         assert self._pass is not None
-        self.swap.note(reason)
+        self.swap.ledger.note(reason)
         self._pass.outcomes[reason] += 1

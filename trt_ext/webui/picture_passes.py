@@ -81,14 +81,14 @@ class PicturePasses:
                 network = swap.look(watch)
                 calls = pictures.calls_of(module, network.architecture, forward, args, kwargs)
             except Refused as refusal:
-                swap.note(refusal.reason)
+                swap.ledger.note(refusal.reason)
                 ran.outcomes[refusal.reason] += 1
                 return forward(*args, **kwargs)
             rows: list[Any] = []
             for call in calls:
                 rows.append(swap.run(call, network, network.architecture, prepare))
-                assert swap.last is not None
-                ran.outcomes[swap.last] += 1
+                assert swap.ledger.last is not None
+                ran.outcomes[swap.ledger.last] += 1
             return rows[0] if len(rows) == 1 else torch.cat(rows)
 
         hook = Hook(module, handle)

@@ -50,27 +50,27 @@ class Swapped(ABC):
 
     @property
     def engine_calls(self) -> int:
-        return self._swap.calls.total() - self.pytorch_calls
+        return self._swap.ledger.calls.total() - self.pytorch_calls
 
     @property
     def pytorch_calls(self) -> int:
-        return self._swap.calls["pytorch"]
+        return self._swap.ledger.calls["pytorch"]
 
     @property
     def runner(self) -> str | None:
         """What ran the latest call: "tensorrt", "onnxruntime" or "pytorch"."""
-        last = self._swap.last
+        last = self._swap.ledger.last
         return last.toolchain.runner if isinstance(last, Entry) else last and "pytorch"
 
     @property
     def engine(self) -> str | None:
         """The id of the engine that ran the latest call, if one did."""
-        return self._swap.last.id if isinstance(self._swap.last, Entry) else None
+        return self._swap.ledger.last.id if isinstance(self._swap.ledger.last, Entry) else None
 
     @property
     def reason(self) -> str | None:
         """Why the latest call ran on PyTorch, if it did."""
-        return str(self._swap.last) if isinstance(self._swap.last, Reason) else None
+        return str(self._swap.ledger.last) if isinstance(self._swap.ledger.last, Reason) else None
 
     def release_memory(self) -> None:
         self._swap.release_memory()
@@ -83,7 +83,7 @@ class Swapped(ABC):
         try:
             return self._swap.with_network(self._watch, lambda network: self._call(network, args, kwargs))
         except Refused as refusal:
-            self._swap.note(refusal.reason)
+            self._swap.ledger.note(refusal.reason)
         return self._hook.original(*args, **kwargs)
 
     @abstractmethod
