@@ -12,11 +12,13 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from trt_ext.engines.toolchain import REFERENCE, Toolchain
 from trt_ext.webui import settings
 
 MODELS = os.environ.get("TRT_EXT_WEBUI_MODELS", "sd15_a,sd15_b,sd15_inpainting").split(",")
 LORAS = os.environ.get("TRT_EXT_WEBUI_LORAS", "sd15_lora,sd15_lora_b,sd15_loha,sd15_dora").split(",")
-ENGINE = "ONNX Runtime (reference)"
+RUNNER = os.environ.get("TRT_EXT_WEBUI_RUNNER", REFERENCE)
+ENGINE = Toolchain(RUNNER).label
 
 
 class WebUI:
@@ -55,8 +57,7 @@ class WebUI:
             assert "UNet runner" not in plain_text
             assert ran != ENGINE or "PyTorch" not in text
             assert plain.std() > 10
-            error = np.abs(swapped - plain)
-            assert error.max() <= levels, f"they differ by up to {error.max()}, and by {error.mean():.2f} on average"
+            assert_agree(swapped, plain, levels)
         return on[0]
 
     def assert_plain(self, plain):
@@ -101,6 +102,13 @@ class WebUI:
 
 def differs(one, other):
     return np.abs(one - other).mean() > 2
+
+
+def assert_agree(one, other, levels=1):
+    """In fp16 they need only be nearer than any feature would leave them."""
+    error = np.abs(one - other)
+    print(f"they differ by up to {error.max()}, and by {error.mean():.2f} on average")
+    assert error.max() <= levels if RUNNER == REFERENCE else not differs(one, other)
 
 
 def png(pixels):

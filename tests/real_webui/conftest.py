@@ -1,7 +1,8 @@
-"""The swap in a real WebUI on the CPU, with the reference runner in TensorRT's place. Random weights will do.
+"""The swap in a real WebUI, by default on the CPU with the reference runner. Random weights will do.
 
 TRT_EXT_WEBUI           The WebUI's folder. Its Python needs onnx and onnxruntime.
-TRT_EXT_WEBUI_COMMAND   What starts it there on the CPU; by default `python launch.py`.
+TRT_EXT_WEBUI_COMMAND   What starts it there; by default `python launch.py`.
+TRT_EXT_WEBUI_RUNNER    `tensorrt`, where that command starts it on a GPU.
 TRT_EXT_WEBUI_MODELS    Two SD 1.5 checkpoints and an inpainting one that it can find, with commas between them.
 TRT_EXT_WEBUI_LORAS     Likewise two LoRAs, a LoHa (in fp32, or A1111 on a CPU may skip it) and a DoRA.
 TRT_EXT_WEBUI_DATA      A folder whose `extensions` and `models` it gets too: ADetailer with a detector that finds two
@@ -19,7 +20,7 @@ import time
 from pathlib import Path
 
 import pytest
-from client import MODELS, WebUI
+from client import MODELS, RUNNER, WebUI
 
 from trt_ext.webui import settings
 
@@ -46,7 +47,7 @@ def started(tmp_path_factory):
         port = free.getsockname()[1]
     command = shlex.split(os.environ.get("TRT_EXT_WEBUI_COMMAND", "python launch.py"))
     command += ["--api", "--port", str(port), "--data-dir", str(data)]
-    environment = os.environ | {"TRT_EXT_RUNNER": "onnxruntime", "TRT_EXT_CACHE": str(data / "engines")}
+    environment = os.environ | {"TRT_EXT_RUNNER": RUNNER, "TRT_EXT_CACHE": str(data / "engines")}
     environment["PYTHONUNBUFFERED"] = "1"
     with (data / "log").open("wb") as log:
         host = subprocess.Popen(command, cwd=FOLDER, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)

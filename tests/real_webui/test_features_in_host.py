@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from client import ENGINE, LORAS, MODELS, differs, png
+from client import ENGINE, LORAS, MODELS, assert_agree, differs, png
 
 from trt_ext.webui import settings
 
@@ -85,7 +85,7 @@ def test_a_feature_runs_on_pytorch_until_its_engine_is_built_in_the_background(w
         ["ControlNet model"],
     ]
     assert "PyTorch" not in text
-    assert np.abs(pixels - first).max() <= 1
+    assert_agree(pixels, first)
 
 
 def test_two_controlnet_units_with_guidance_ranges(waiting, plain):
@@ -139,7 +139,7 @@ def test_perturbed_attention_leaves_the_main_call_on_the_engine(webui):
     job = webui.script("perturbedattention", True, 30.0) | size
     (on, text), (off, _) = webui.pictures(**job)[0], webui.pictures(on=False, **job)[0]
     assert f"UNet runner: {ENGINE}" in text and "x2 + PyTorch (feature) x2" in text
-    assert np.abs(on - off).max() <= 1
+    assert_agree(on, off)
     assert differs(on, webui.pictures(on=False, **size)[0][0])
 
 

@@ -9,7 +9,7 @@ import re
 
 import numpy as np
 import pytest
-from client import ENGINE, differs, png
+from client import ENGINE, assert_agree, differs, png
 from PIL import Image
 
 from trt_ext.webui import settings
@@ -72,4 +72,4 @@ def test_an_upscaler_in_the_extras_tab(host, plain, name):
     before, on, off = checked(), upscaled(True), upscaled(False)
     assert checked() == before + 1
     assert off.std() > 10
-    assert np.abs(on - off).max() <= 1
+    assert_agree(on, off)

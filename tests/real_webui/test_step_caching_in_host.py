@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from client import differs
+from client import assert_agree, differs
 
 from trt_ext.webui import settings
 
@@ -37,7 +37,7 @@ def test_a_split_guidance_batch_gives_the_same_picture(webui, cached):
     finally:
         webui.set(batch_cond_uncond=True)
     assert "Cached calls: 4" in text
-    assert np.abs(apart - together).max() <= 1
+    assert_agree(apart, together)
 
 
 def test_a_second_order_sampler_and_a_hires_pass(cached):

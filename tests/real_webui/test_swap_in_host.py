@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 import pytest
-from client import ENGINE, LORAS, MODELS, differs, png
+from client import ENGINE, LORAS, MODELS, assert_agree, differs, png
 
 from trt_ext.webui import settings
 
@@ -121,7 +121,7 @@ def test_the_grid_has_an_axis(webui):
     (on, on_text), (off, off_text) = webui.pictures(script_name="x/y/z plot", script_args=arguments)[-2:]
     assert ENGINE in on_text
     assert "UNet runner" not in off_text
-    assert np.abs(on - off).max() <= 1
+    assert_agree(on, off)
 
 
 def test_a_shape_used_again_gets_its_own_engine_but_not_within_the_job(webui):
