@@ -2,8 +2,8 @@
 
 usage: python -m benchmarks.daily_job CHECKPOINT LORA [LORA ...] [--pictures 30] [--url URL]
 Start the WebUI with --api, its fastest attention and an empty cache of engines. The pictures are made with no pause
-for builds. Beforehand, the extension off, two of each length of prompt are made, and the quicker one stands for all.
-Prints one line of JSON.
+for builds. Beforehand, the extension off, three of each length of prompt are made, each with a new prompt so that the
+host has to encode it, and their median stands for all. Prints one line of JSON.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import argparse
 import json
 import math
 import random
+import statistics
 import time
 from itertools import accumulate
 from typing import Any
@@ -57,9 +58,11 @@ def main() -> None:
     words = [lengths.randint(*_WORDS) for _ in range(args.pictures)]
     jobs = [job | {"seed": seed, "prompt": "cat " * count + loras} for seed, count in enumerate(words)]
     chunks = [math.ceil(count / _CHUNK) for count in words]
-    examples = dict(zip(chunks, jobs, strict=True))
-    quickest = {count: min(make(args.url, [example] * 2, False)["seconds"]) for count, example in examples.items()}
-    off, on = [quickest[count] for count in chunks], make(args.url, jobs, True)
+    usual = {}
+    for count in set(chunks):
+        examples = [job | {"prompt": "dog " * (count * _CHUNK - less) + loras} for less in (5, 6, 7)]
+        usual[count] = statistics.median(make(args.url, examples, False)["seconds"])
+    off, on = [usual[count] for count in chunks], make(args.url, jobs, True)
     case = {name: value for name, value in vars(args).items() if name != "url"}
     print(json.dumps({**case, "off": off, "on": on, "break_even": break_even(off, on["seconds"])}))
 

@@ -11,6 +11,7 @@ import os
 import random
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import psutil
@@ -29,13 +30,22 @@ _BY_PROCESS = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=c
 
 
 def memory() -> dict[str, int]:
-    """In MiB. `card` is all that this process has there, with what TensorRT and the driver take beside torch."""
+    """In MiB. `card` is all that this process has there; `outside` is TensorRT's and the driver's part of that."""
     sizes = {"ram": psutil.Process().memory_info().rss // 2**20}
     if torch.cuda.is_available():
         torch.cuda.empty_cache()
         rows = (line.split(", ") for line in subprocess.check_output(_BY_PROCESS, text=True).splitlines())
-        sizes["torch"] = torch.cuda.memory_allocated() // 2**20
+        sizes["tensors"] = torch.cuda.memory_allocated() // 2**20
         sizes["card"] = sum(int(mib) for pid, mib in rows if int(pid) == os.getpid() and mib.isdigit())  # 0 on Windows
+        sizes["outside"] = sizes["card"] - torch.cuda.memory_reserved() // 2**20
+    return sizes
+
+
+def memory_without(unet: torch.nn.Module, device: torch.device) -> dict[str, int]:
+    """New weights leave gaps in torch's memory, which would hide what the extension has left."""
+    unet.cpu()
+    sizes = memory()
+    unet.to(device)
     return sizes
 
 
@@ -51,8 +61,10 @@ def main() -> None:
     shape = Shape(2, side, side, 77)
     for profile in (Profile.default(family(checkpoint.architecture)), Profile.for_size(shape)):
         cache.build(checkpoint.architecture, profile, toolchain)
-    Inputs.random(unet, shape).through(unet)  # PyTorch's own libraries take memory too
-    before, along, worst = memory(), [], 0.0
+    sizes = {"height": (side, side + 3, side * 3 // 2), "batch": (1, 2), "tokens": (77, 154)}
+    for height, batch, tokens in product(*sizes.values()):  # PyTorch's own kernels take memory too
+        Inputs.random(unet, Shape(batch, height, side, tokens)).through(unet)
+    before, along, worst, seen = memory_without(unet, device), [], 0.0, set()
     with Acceleration(unet, cache, toolchain.runner, baked=False, build=False, insist=True) as swap:
         for change in range(args.changes):
             what = choose(["height", "batch", "tokens", "lora", "checkpoint"])
@@ -62,18 +74,20 @@ def main() -> None:
                 for weight in (weight for name, weight in unet.named_parameters() if "attn" in name):
                     weight.data = weight * (1 + 0.05 * torch.randn_like(weight))
             else:
-                sizes = {"height": (side, side + 3, side * 3 // 2), "batch": (1, 2), "tokens": (77, 154)}[what]
-                shape = shape._replace(**{what: choose(sizes)})
+                shape = shape._replace(**{what: choose(sizes[what])})
+            seen.add(shape)
             for step in range(args.steps):
                 inputs = Inputs.random(unet, shape, change * args.steps + step)
                 expected = type(unet).forward(unet, *inputs[:3], added_cond_kwargs=inputs.added).sample
                 worst = max(worst, relative_error(inputs.through(unet), expected))
             swap.release_memory()
             if (change + 1) % max(args.changes // 8, 1) == 0:
-                along.append(memory())
+                along.append({"shapes": len(seen), **memory()})
                 print(change + 1, along[-1], f"worst error {worst:.4f}", file=sys.stderr)
     calls = {"engine_calls": swap.engine_calls, "pytorch_calls": swap.pytorch_calls, "worst_error": worst}
-    print(json.dumps({**calls, "mib_before": before, "mib_along": along, "mib_after": memory()}, indent=1))
+    del inputs, expected
+    after = memory_without(unet, device)
+    print(json.dumps({**calls, "mib_before": before, "mib_along": along, "mib_after": after}, indent=1))
     sys.exit(worst > TOLERANCE or swap.pytorch_calls > 0)
 
 

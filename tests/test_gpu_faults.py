@@ -1,5 +1,7 @@
 """A card that runs out of memory or fails. The faults are raised where CUDA would raise them."""
 
+from types import SimpleNamespace
+
 import pytest
 import tiny
 import torch
@@ -8,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from trt_ext.cli.pytorch import Inputs
 from trt_ext.engines.reference_runner import ReferenceRunner, ReferenceSession
 from trt_ext.errors import RunError
+from trt_ext.swap import setbacks
 from trt_ext.swap.engine import SwapEngine
 from trt_ext.swap.reasons import Why
 from trt_ext.swap.weights import HostWeights
@@ -55,6 +58,32 @@ def test_pytorch_goes_on_and_only_the_next_job_tries_again(swap, unet, monkeypat
             assert torch.equal(inputs.through(unet), tiny.on_pytorch(unet, inputs))
     assert (len(tries), swap.reason.startswith(why.value), swap._swap._engines) == (1, True, {})
     assert resets or owner is HostWeights
+    swap._swap.refresh()
+    tiny.assert_on_engine(swap, unet, "onnxruntime")
+
+
+@pytest.mark.parametrize("checked", [False, True], ids=["in its check", "in mid-job"])
+@pytest.mark.parametrize("relief", ["memory", "time"])
+def test_on_a_full_card_jobs_do_not_try_again_until_there_is_hope(swap, unet, monkeypatch, checked, relief):
+    inputs, tries, card = Inputs.random(unet, tiny.SHAPE), [], {"memory": 2**30, "time": 0}
+    if checked:
+        tiny.assert_on_engine(swap, unet, "onnxruntime")
+    monkeypatch.setattr(setbacks, "is_tight", lambda device: True)
+    monkeypatch.setattr(setbacks, "memory", SimpleNamespace(free_bytes=lambda device: card["memory"]))
+    monkeypatch.setattr(setbacks, "time", SimpleNamespace(monotonic=lambda: card["time"]))
+
+    def fail(*arguments):
+        tries.append(1)
+        raise FULL
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ReferenceSession, "run", fail)
+        for _ in range(3):
+            swap._swap.refresh()
+            assert torch.equal(inputs.through(unet), tiny.on_pytorch(unet, inputs))
+            card["memory"] += 2**20
+    assert (len(tries), swap.reason.startswith(Why.NO_MEMORY.value)) == (1, True)
+    card[relief] += 2**29
     swap._swap.refresh()
     tiny.assert_on_engine(swap, unet, "onnxruntime")
 

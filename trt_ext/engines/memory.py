@@ -15,6 +15,8 @@ import torch
 from .binding import ALIGNMENT
 from .program import Sizes
 
+_DRIVER_BYTES = 2**30
+
 
 class Pool:
     """The memory that PyTorch's kernels take inside CUDA graphs. It goes back when nobody holds this or its graphs.
@@ -106,6 +108,12 @@ def free_bytes(device: torch.device) -> int:
     """What could be allocated now, counting what torch has cached."""
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def leave_room_for_driver(device: torch.device) -> None:
+    """Kernels and CUDA graphs get their memory from the driver, which cannot take it out of torch's cache."""
+    if torch.cuda.mem_get_info(device)[0] < _DRIVER_BYTES:
+        torch.cuda.empty_cache()
 
 
 @functools.cache  # TensorRT calls it until its last object is gone, so it is never dropped

@@ -32,6 +32,7 @@ class TensorRtRunner:
             )
         self.device, self.workspace = device, memory.workspace(device)
         with torch.cuda.device(device):
+            memory.leave_room_for_driver(device)
             self.loader = Loader(file, card, memory.allocator(flavour().trt, device))
             self.plans = [self.loader.load(piece) for piece in file.pieces()]
         self.program = file.program or describe(self.plans[0])
@@ -44,6 +45,7 @@ class TensorRtRunner:
 
     def session(self, program: Program, shapes: Mapping[str, Sizes]) -> TensorRtSession:
         with torch.cuda.device(self.device):
+            memory.leave_room_for_driver(self.device)
             return TensorRtSession(self, program, self._context_for, shapes)
 
     def new_context(self, piece: int) -> Context:

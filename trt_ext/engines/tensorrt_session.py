@@ -124,6 +124,8 @@ class TensorRtSession:
             return
         self._graph = None
         placed = self._placed(weights)
+        if not self._has_run:
+            memory.leave_room_for_driver(block.device)
 
         def enqueue() -> None:
             with torch.autocast("cuda", enabled=False):  # the caller's could change the type of a twin's result

@@ -28,10 +28,13 @@ class Additions:
     def __init__(self, architecture: Architecture) -> None:
         self.tensors: dict[str, Tensor] = {}
         self._architecture, self._features = architecture, architecture.features
+        self._residuals = set(architecture.features.residuals)
 
     @property
     def architecture(self) -> Architecture:
         """The network's, with the features that have been added."""
+        if self._residuals:
+            return with_features(self._architecture, replace(self._features, residuals=tuple(sorted(self._residuals))))
         if self._features is self._architecture.features:
             return self._architecture
         return with_features(self._architecture, self._features)
@@ -42,7 +45,7 @@ class Additions:
         if not isinstance(residual, Tensor):
             raise unusable("a residual that is no tensor")
         self.tensors[name] = self.tensors[name] + residual if name in self.tensors else residual
-        self._features = replace(self._features, residuals=tuple(sorted({*self._features.residuals, name})))
+        self._residuals.add(name)
 
     def add_image_prompts(self, packed: Sequence[Tensor]) -> None:
         """From `pack_image_prompt`, one for each adapter that is active."""

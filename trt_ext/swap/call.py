@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -64,20 +65,26 @@ class Call(NamedTuple):
         """With `more` broadcast as PyTorch would. Raises `Refused` unless the graph takes exactly these tensors."""
         if self.sample.ndim != 4 or self.context.ndim != 3 or 0 in self.shape:
             raise unusable("tensors of unusual shapes")
-        axes, given, more = self.shape._asdict(), self.inputs, {}
-        expected = {name: kind.sizes(axes) for name, kind in interface_of(architecture).inputs.items()}
+        given, expected, more = self.inputs, _input_sizes(architecture, self.shape), dict(self.more)
         if odd := (given.keys() ^ expected.keys()) - {"encoder_hidden_states"}:
             raise unusable(
                 f"{min(odd)}, which the network has no place for" if odd & given.keys() else f"no {min(odd)}"
             )
         for name, sizes in expected.items():
             tensor = given[name]
+            if tensor.shape == sizes:
+                continue
             if name in self.more and tensor.ndim == len(sizes):
                 pairs = zip(tensor.shape, sizes, strict=True)
                 more[name] = tensor = tensor.expand([size if own == 1 else own for own, size in pairs])
             if tensor.shape != sizes:
                 raise unusable(f"{name} of shape {tuple(given[name].shape)}, where {sizes} is usual")
         return self._replace(more=more)
+
+
+@lru_cache(maxsize=64)  # each call asks, while the GPU waits
+def _input_sizes(architecture: Design, shape: Shape) -> dict[str, tuple[int, ...]]:
+    return {name: kind.sizes(shape._asdict()) for name, kind in interface_of(architecture).inputs.items()}
 
 
 def relative_error(result: Tensor, expected: Tensor) -> float:

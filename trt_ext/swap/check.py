@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -30,7 +31,8 @@ class Verdict(NamedTuple):
 
 def is_finite(result: Result) -> bool:
     """Waits for the GPU once."""
-    return bool(sum(tensor.sum(dtype=torch.float32) for tensor in tensors_of(result)).isfinite())  # type: ignore[union-attr]
+    sums = torch.stack([tensor.sum(dtype=torch.float32) for tensor in tensors_of(result)])
+    return all(map(math.isfinite, sums.tolist()))
 
 
 def check(engine: Callable[[AnyCall], Result], call: AnyCall) -> Verdict | None:

@@ -10,6 +10,7 @@ from ..errors import RunError, TrtExtError
 from .reasons import Reason, Refused, Why
 
 FAULTS = (Refused, TrtExtError, RuntimeError)  # torch reports CUDA's errors, and a lack of memory, as the last
+OUT_OF_MEMORY = Reason(Why.NO_MEMORY, "A later job tries again.")
 _log = logging.getLogger("trt_ext")
 
 
@@ -18,7 +19,7 @@ def reason_for(fault: Exception, device: torch.device) -> Reason:
     if isinstance(fault, Refused):
         return fault.reason
     if isinstance(fault, torch.cuda.OutOfMemoryError) or isinstance(fault.__cause__, torch.cuda.OutOfMemoryError):
-        return Reason(Why.NO_MEMORY, "The next job tries again.")
+        return OUT_OF_MEMORY
     cause = str(fault).partition("\n")[0]
     try:
         torch.ones(1, device=device).item()

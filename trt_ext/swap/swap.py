@@ -27,6 +27,7 @@ from .loaded import LoadedEngines
 from .presumption import Outdated, Presumed, Presumption
 from .reasons import Reason, Refused, Why
 from .router import Route, choose, misses
+from .setbacks import Setbacks
 from .watch import Watch
 from .weights import HostWeights, Network
 
@@ -66,6 +67,7 @@ class Swap:
         self._entries: list[Entry] | None = None
         self._routed_over: object = None
         self._routes: dict[_Key, Route] = {}
+        self._setbacks = Setbacks()
         self._engines = LoadedEngines(cache)
         self._execution = Execution(self._engines, self._weights)
         self._presumption: Presumption | None = None
@@ -126,7 +128,7 @@ class Swap:
                 route = Route(Reason(Why.NOT_FINITE))
             except FAULTS as fault:
                 reason = reason_for(fault, call.sample.device)
-                route = self._give_up(self._key(call, host), reason)
+                route = self._give_up(self._key(call, host), reason, call.sample.device)
         host.confirm()
         self.ledger.note(route.target)
         with route.timing(call.sample.device):
@@ -197,7 +199,9 @@ class Swap:
     def route(self, call: AnyCall, host: Network) -> Route:
         """Checks the engines that have no verdict for this shape yet."""
         key = self._key(call, host)
-        route = self._routes.get(key)
+        route, device = self._routes.get(key), call.sample.device
+        if route is None and (reason := self._setbacks.standing(key, device)):
+            route = self._routes[key] = Route(reason)
         outdated = bool(route and route.pace and route.pace.has_changed())
         if route is None or outdated:
             host.confirm()
@@ -218,6 +222,7 @@ class Swap:
             if entries and isinstance(route.target, Reason):
                 self.release_memory()  # what the check took, which PyTorch may need
             self._unload_unrouted()
+            self._setbacks.note(key, route.target, device)
         return route
 
     def listed(self) -> list[Entry]:
@@ -225,7 +230,7 @@ class Swap:
         if self._entries is None:
             self._entries = [entry for entry in self.cache.entries() if entry.toolchain == self.toolchain]
             if self._routed_over != (state := (self._entries, self._attention())):
-                self._routes, self._routed_over = {}, state
+                self._routes, self._setbacks, self._routed_over = {}, Setbacks(), state
                 self._engines.unload(lambda entry: entry not in state[0])
         architecture = self.architecture.id
         return [entry for entry in self._entries if entry.architecture == architecture]
@@ -261,7 +266,7 @@ class Swap:
         """Unloads everything. The next call starts afresh."""
         self.release_memory()
         self._engines.unload(lambda entry: True)
-        self._entries, self._routes = None, {}
+        self._entries, self._routes, self._setbacks = None, {}, Setbacks()
 
     def _key(self, call: AnyCall, host: Network) -> _Key:
         """The weights' values matter where a baked engine could take the call, and where the host may compute in more
@@ -283,11 +288,12 @@ class Swap:
         machine = f"{card.name}, driver {card.driver}" if card else "CPU"
         return f"{machine}, torch {torch.__version__}, {self._attention()}"
 
-    def _give_up(self, key: _Key, reason: Reason) -> Route:
+    def _give_up(self, key: _Key, reason: Reason, device: torch.device) -> Route:
         """Not tried again on every step, only after `refresh`."""
         self._routes[key] = Route(reason)
         self._unload_unrouted()
         self.release_memory()
+        self._setbacks.note(key, reason, device)
         return self._routes[key]
 
     def _unload_unrouted(self) -> None:
