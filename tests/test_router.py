@@ -29,7 +29,9 @@ def judged(common_cache, tmp_path):
 
 
 def route(entries, run=None, conditions="card", again=False):
-    return choose(entries, CALL, run, conditions, measure_again=again, insist=False).target
+    return choose(
+        entries, CALL, lambda entry: lambda call: run(entry, call), conditions, measure_again=again, insist=False
+    ).target
 
 
 def test_the_fastest_engine_that_passed_wins(judged):
@@ -64,7 +66,9 @@ def test_a_result_that_is_not_finite_never_passes(judged):
 
 def test_nothing_is_judged_against_a_result_that_is_not_finite(judged):
     entry, call = judged("fine", 0.01, 5), CALL._replace(pytorch=lambda sample, timesteps: sample / 0)
-    assert choose([entry], call, None, "new", measure_again=False, insist=False).target.why is Why.UNCHECKED
+    assert (
+        choose([entry], call, lambda entry: None, "new", measure_again=False, insist=False).target.why is Why.UNCHECKED
+    )
     assert "new" not in verdicts.load(entry)
 
 
@@ -73,7 +77,7 @@ def test_a_check_that_runs_out_of_memory_is_a_reason(judged):
         raise torch.cuda.OutOfMemoryError
 
     call = CALL._replace(pytorch=exhausted)
-    assert choose([judged("fine", 0.01, 5)], call, None, "new", False, False).target.why is Why.NO_MEMORY
+    assert choose([judged("fine", 0.01, 5)], call, lambda entry: None, "new", False, False).target.why is Why.NO_MEMORY
 
 
 @pytest.mark.gpu

@@ -59,6 +59,14 @@ def exact():
     return undo
 
 
+def insist(demo, app):
+    """At the tests' tiny sizes a dynamic engine can be slower than PyTorch."""
+    from trt_ext.swap.swap import Swap
+
+    own = Swap.insist
+    Swap.insist = lambda swap, insist: own(swap, True)
+
+
 def routes(demo, app):
     undos = []
 
@@ -105,3 +113,4 @@ def routes(demo, app):
 
 
 script_callbacks.on_app_started(routes)
+script_callbacks.on_app_started(insist)

@@ -55,11 +55,11 @@ def _derivation(layer: Module, leaf: str) -> Derivation | None:
 def _effective(layer: Any, leaf: str) -> Tensor:
     """What the layer works out for itself at each run."""
     stored = getattr(layer, leaf)
-    dtype = torch.float16 if stored.is_cuda else torch.float32
+    device = stored.device if stored.is_cuda else _patcher().load_device  # it may be offloaded
+    cast = {"device": device, "dtype": torch.float16 if device.type == "cuda" else torch.float32, "copy": True}
     if not hasattr(layer, f"{leaf}_function"):
-        cast = {"dtype": dtype, "copy": True}
         return sys.modules["backend.operations"].get_weight_and_bias(layer, cast, cast)[leaf == "bias"]
-    value = stored.to(dtype, copy=True)
+    value = stored.to(**cast)
     for function in getattr(layer, f"{leaf}_function"):
         value = function(value)
     return value

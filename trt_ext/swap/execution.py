@@ -29,6 +29,16 @@ class Execution:
         program = self._engines.use(entry, call.sample.device).program
         return _answer(call, [deep.run(call, host, entry, program, partial(self._outputs, host, entry, call))])
 
+    def weights_for(self, host: Network, entry: Entry, call: AnyCall) -> Binding:
+        """Raises `Refused` where they cannot be had."""
+        if entry.features.fp8 and isinstance(call, Call):
+            weights = self._weights.for_fp8_engine(host, call)
+        else:
+            weights = Binding({}) if entry.fingerprint else self._weights.for_shared_engine(host, call)
+        if isinstance(weights, Reason):
+            raise Refused(weights)
+        return weights
+
     def release_memory(self) -> None:
         self._weights.release()
         self._tight = None
@@ -38,12 +48,7 @@ class Execution:
     def _outputs(
         self, host: Network, entry: Entry, call: AnyCall, part: Program | None, more: dict[str, Tensor]
     ) -> list[Tensor]:
-        if entry.features.fp8 and isinstance(call, Call):
-            weights = self._weights.for_fp8_engine(host, call)
-        else:
-            weights = Binding({}) if entry.fingerprint else self._weights.for_shared_engine(host, call)
-        if isinstance(weights, Reason):
-            raise Refused(weights)
+        weights = self.weights_for(host, entry, call)
         engine = self._engines.use(entry, call.sample.device)
         results = engine.outputs_of(part or engine.program, call.inputs | more, weights)
         if self._tight is None:

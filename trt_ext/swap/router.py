@@ -19,6 +19,8 @@ from .reasons import Reason, Refused, Why
 
 _SPOKEN = {"tokens": "number of tokens"}
 
+Run = Callable[[AnyCall], Result]
+
 
 class Route(NamedTuple):
     target: Entry | Reason
@@ -31,12 +33,12 @@ class Route(NamedTuple):
 def choose(
     entries: Sequence[Entry],
     call: AnyCall,
-    run: Callable[[Entry, AnyCall], Result],
+    runner_of: Callable[[Entry], Run],
     conditions: str,
     measure_again: bool,
     insist: bool,
 ) -> Route:
-    """`entries` fit the weights; `run` raises one of `FAULTS` where one cannot run.
+    """`entries` fit the weights; `runner_of`, or its result, raises one of `FAULTS` where one cannot run.
 
     With `insist`, speed does not count: the most specialised engine that passed is taken.
     """
@@ -51,7 +53,7 @@ def choose(
         try:
             # A shared engine may have failed over the weights or patches of its day, so it gets another try.
             if verdict is None or (measure_again if verdict.passed else entry.kind == "shared"):
-                verdict, measured = _checked(entry, call, run, conditions), True
+                verdict, measured = _checked(entry, call, runner_of(entry), conditions), True
         except FAULTS as fault:
             problems.append(reason_for(fault, call.sample.device))
         else:
@@ -77,9 +79,9 @@ def _specialisation(entry: Entry) -> tuple[bool, bool, bool]:
     return entry.kind == "baked", entry.profile.is_fixed, entry.profile.has_one_size
 
 
-def _checked(entry: Entry, call: AnyCall, run: Callable[[Entry, AnyCall], Result], conditions: str) -> Verdict:
+def _checked(entry: Entry, call: AnyCall, run: Run, conditions: str) -> Verdict:
     with torch.no_grad():
-        verdict = check(lambda probe: run(entry, probe), call)
+        verdict = check(run, call)
     if verdict is None:
         raise Refused(Reason(Why.UNCHECKED))
     verdicts.store(entry, conditions, call.shape, verdict)

@@ -209,12 +209,10 @@ class Swap:
             conditions = self._conditions(call)
             if key[2] and not isinstance(call, Call):
                 conditions += f", {key[2]}"
-                if isinstance(shortage := self._weights.for_shared_engine(host, call), Reason):
-                    return Route(shortage)  # before a check, which would cost more than the call
             # Calibrates on the real call, not on the check's noise.
             if not all(misses(entry, call.shape) for entry in entries) and (reason := self._fp8_obstacle(call, host)):
                 return Route(reason)
-            route = choose(entries, call, partial(self._execution.whole, host), conditions, outdated, self._insist)
+            route = choose(entries, call, partial(self._runner_of, host, call), conditions, outdated, self._insist)
             uses = purpose(self.architecture.network, self.architecture.features)
             if route.target == Reason(Why.NO_ENGINE) and uses and isinstance(call, Call):
                 route = Route(Reason(Why.NO_FEATURE_ENGINE, f"{', '.join(uses)}."))
@@ -287,6 +285,10 @@ class Swap:
         card = gpu(call.sample.device.index or 0) if call.sample.is_cuda else None
         machine = f"{card.name}, driver {card.driver}" if card else "CPU"
         return f"{machine}, torch {torch.__version__}, {self._attention()}"
+
+    def _runner_of(self, host: Network, call: AnyCall, entry: Entry) -> Callable[[AnyCall], Result]:
+        self._execution.weights_for(host, entry, call)  # a refusal must come before the check has cost anything
+        return partial(self._execution.whole, host, entry)
 
     def _give_up(self, key: _Key, reason: Reason, device: torch.device) -> Route:
         """Not tried again on every step, only after `refresh`."""

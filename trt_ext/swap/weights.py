@@ -22,6 +22,9 @@ from .reasons import Reason, Refused, Why
 
 _PAUSE_SECONDS = 1.0
 _SPARE_BYTES = 2 * 2**30  # for the picture itself: on Windows a full card crawls instead of failing
+# What TensorRT itself takes can make a Forge offload as much. Copies of up to this size need less room beside them.
+_FEW_BYTES = 256 * 2**20
+_SPARE_BESIDE_FEW = 768 * 2**20
 
 Derivation = Callable[[], Tensor]
 
@@ -59,7 +62,18 @@ def is_tight(device: torch.device) -> bool:
 
 
 def room_for(size: int, device: torch.device) -> bool:
-    return device.type != "cuda" or size + _SPARE_BYTES <= memory.free_bytes(device)
+    spare = _SPARE_BESIDE_FEW if size <= _FEW_BYTES else _SPARE_BYTES
+    return device.type != "cuda" or size + spare <= memory.free_bytes(device)
+
+
+def _half_bytes(host: Network, keys: list[str]) -> int:
+    return sum(2 * host[key].numel() for key in keys)
+
+
+def _may_fetch(host: Network, away: list[str], call: AnyCall) -> bool:
+    """Whether offloaded weights are few enough to be copied for the pass. A VAE's pass is too short to gain."""
+    size, in_ram = _half_bytes(host, away), all(host[key].device.type == "cpu" for key in away)
+    return isinstance(call, Call) and in_ram and size <= _FEW_BYTES and room_for(size, call.sample.device)
 
 
 class HostWeights:
@@ -69,6 +83,7 @@ class HostWeights:
         """Without `guess_passes`, the host calls `doubt` at the start of each."""
         self._dtype, self._on_gpu, self._guess_passes = dtype, on_gpu, guess_passes
         self._layout: object = None
+        self._device = torch.device("cpu")  # of the latest call
         self._problem: Reason | None = None
         self._awkward: list[str] = []  # those that an engine cannot read where they lie
         self._copies = Binding({})
@@ -82,24 +97,26 @@ class HostWeights:
 
     def begin(self, host: Network, call: AnyCall) -> Reason | None:
         """Starts a call. Returns why no engine can use these weights, if so."""
-        device = call.sample.device
+        self._device = device = call.sample.device
         self._unread = call.timesteps if self._guess_passes and isinstance(call, Call) else None
         if (layout := (host.layout, host.inspection)) != self._layout:
             self.release()
             self._problem, self._awkward = None, list(host.derivations)
             allowed = {device} if self._on_gpu else {device, torch.device("cpu")}
-            if away := next((key for key, weight in host.items() if weight.device not in allowed), None):
-                self._problem = Reason(Why.NO_GPU, f"{away} is on {host[away].device}.")
+            away = [key for key, weight in host.items() if weight.device not in allowed]
+            if away and not _may_fetch(host, away, call):
+                self._problem = Reason(Why.NO_GPU, f"{away[0]} is on {host[away[0]].device}.")
             elif self._on_gpu:
-                self._awkward = [
-                    key for key in host if key in host.derivations or not is_plain(host[key], torch.float16)
-                ]
+                known = {*host.derivations, *away}
+                self._awkward = [key for key in host if key in known or not is_plain(host[key], torch.float16)]
         self._layout = layout  # the same objects compare at once
         return self._problem
 
     def fingerprint(self, host: Network) -> str:
         self._follow_passes()
-        self._fingerprint = self._fingerprint or fingerprint(host, host.value, self._dtype)
+        self._fingerprint = self._fingerprint or fingerprint(
+            host, lambda key: host.value(key).to(self._device), self._dtype
+        )
         return self._fingerprint
 
     def for_shared_engine(self, host: Network, call: AnyCall) -> Binding | Reason:
@@ -107,14 +124,12 @@ class HostWeights:
             return host
         self._follow_passes()
         if not self._copies:
-            size = sum(2 * host[key].numel() for key in self._awkward)
+            size = _half_bytes(host, self._awkward)
             if not room_for(size, call.sample.device):
                 return Reason(Why.NO_MEMORY, f"It needs fp16 copies of weights that take {size / 2**30:.1f} GiB.")
             with torch.inference_mode(False):
-                empty = partial(
-                    torch.empty_like, dtype=getattr(torch, self._dtype), memory_format=torch.contiguous_format
-                )
-                self._copies = Binding({key: empty(host[key]) for key in self._awkward})
+                empty = partial(torch.empty, dtype=getattr(torch, self._dtype), device=call.sample.device)
+                self._copies = Binding({key: empty(host[key].shape) for key in self._awkward})
         if not self._copies_current:
             for key, copy in self._copies.items():
                 copy.copy_(host.value(key))
