@@ -1,5 +1,6 @@
 """A card that runs out of memory or fails. The faults are raised where CUDA would raise them."""
 
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -69,12 +70,15 @@ def test_on_a_full_card_jobs_do_not_try_again_until_there_is_hope(swap, unet, mo
     if checked:
         tiny.assert_on_engine(swap, unet, "onnxruntime")
     monkeypatch.setattr(setbacks, "is_tight", lambda device: True)
-    monkeypatch.setattr(setbacks, "memory", SimpleNamespace(free_bytes=lambda device: card["memory"]))
+    held = weakref.WeakSet()  # the failing frames' memory
+    free = SimpleNamespace(free_bytes=lambda device: card["memory"] - len(held) * 2**29)
+    monkeypatch.setattr(setbacks, "memory", free)
     monkeypatch.setattr(setbacks, "time", SimpleNamespace(monotonic=lambda: card["time"]))
 
     def fail(*arguments):
         tries.append(1)
-        raise FULL
+        held.add(_workspace := torch.empty(1))
+        raise torch.cuda.OutOfMemoryError("CUDA out of memory")
 
     with monkeypatch.context() as patch:
         patch.setattr(ReferenceSession, "run", fail)

@@ -34,8 +34,15 @@ def test_a_few_are_copied_for_the_pass(call):
     assert torch.equal(own.for_shared_engine(host, call)["far"], -far)
 
 
-@pytest.mark.parametrize(("mib", "free_mib"), [(257, 8000), (16, 700)], ids=["too many", "no room"])
-def test_otherwise_pytorch_runs(call, monkeypatch, mib, free_mib):
-    monkeypatch.setattr(memory, "free_bytes", lambda device: free_mib * 2**20)
-    host = network(far=torch.empty(mib * 2**19, dtype=torch.half))
+def test_more_are_left_to_pytorch(call):
+    host = network(far=torch.empty(257 * 2**19, dtype=torch.half))
     assert weights.HostWeights("float16", True, False).begin(host, call) == (Why.NO_GPU, "far is on cpu.")
+
+
+def test_they_are_copied_only_while_there_is_room(call, monkeypatch):
+    own, host = weights.HostWeights("float16", True, False), network(far=torch.zeros(16 * 2**19, dtype=torch.half))
+    assert own.begin(host, call) is None
+    monkeypatch.setattr(memory, "free_bytes", lambda device: 780 * 2**20)
+    assert own.for_shared_engine(host, call).why is Why.NO_MEMORY
+    monkeypatch.setattr(memory, "free_bytes", lambda device: 790 * 2**20)
+    assert own.for_shared_engine(host, call)["far"].is_cuda

@@ -57,7 +57,7 @@ class WebUI:
             assert "UNet runner" not in plain_text
             assert ran != ENGINE or "PyTorch" not in text
             assert plain.std() > 10
-            assert_agree(swapped, plain, levels)
+            assert_agree(swapped, plain, levels, exactly=ran != ENGINE)
         return on[0]
 
     def assert_plain(self, plain):
@@ -104,11 +104,11 @@ def differs(one, other):
     return np.abs(one - other).mean() > 2
 
 
-def assert_agree(one, other, levels=1):
-    """In fp16 they need only be nearer than any feature would leave them."""
+def assert_agree(one, other, levels=1, exactly=False):
+    """On TensorRT they need only be nearer than any feature would leave them."""
     error = np.abs(one - other)
     print(f"they differ by up to {error.max()}, and by {error.mean():.2f} on average")
-    assert error.max() <= levels if RUNNER == REFERENCE else not differs(one, other)
+    assert error.max() <= levels if exactly or RUNNER == REFERENCE else not differs(one, other)
 
 
 def png(pixels):

@@ -113,7 +113,8 @@ def free_bytes(device: torch.device) -> int:
 def leave_room_for_driver(device: torch.device) -> None:
     """Kernels and CUDA graphs get their memory from the driver, which cannot take it out of torch's cache."""
     if torch.cuda.mem_get_info(device)[0] < _DRIVER_BYTES:
-        torch.cuda.empty_cache()
+        with workspace(device).lock:  # not during another thread's capture
+            torch.cuda.empty_cache()
 
 
 @functools.cache  # TensorRT calls it until its last object is gone, so it is never dropped

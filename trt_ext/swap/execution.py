@@ -26,6 +26,7 @@ class Execution:
         return _answer(call, self._outputs(host, entry, call, None, {}))
 
     def with_step_caching(self, host: Network, entry: Entry, call: AnyCall, deep: DeepFeatures) -> Result:
+        self.weights_for(host, entry, call)  # a refusal must come before the engine is loaded
         program = self._engines.use(entry, call.sample.device).program
         return _answer(call, [deep.run(call, host, entry, program, partial(self._outputs, host, entry, call))])
 

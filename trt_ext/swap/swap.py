@@ -125,10 +125,11 @@ class Swap:
                     self.ledger.note(outcome)
                     return result
                 self.deep.clear()
-                route = Route(Reason(Why.NOT_FINITE))
+                route, failure = Route(Reason(Why.NOT_FINITE)), None
             except FAULTS as fault:
-                reason = reason_for(fault, call.sample.device)
-                route = self._give_up(self._key(call, host), reason, call.sample.device)
+                failure = reason_for(fault, call.sample.device)
+            if failure:  # only now has the traceback let go of the engine's memory
+                route = self._give_up(self._key(call, host), failure, call.sample.device)
         host.confirm()
         self.ledger.note(route.target)
         with route.timing(call.sample.device):

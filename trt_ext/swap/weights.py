@@ -62,18 +62,16 @@ def is_tight(device: torch.device) -> bool:
 
 
 def room_for(size: int, device: torch.device) -> bool:
-    spare = _SPARE_BESIDE_FEW if size <= _FEW_BYTES else _SPARE_BYTES
-    return device.type != "cuda" or size + spare <= memory.free_bytes(device)
+    return device.type != "cuda" or size + _SPARE_BYTES <= memory.free_bytes(device)
 
 
 def _half_bytes(host: Network, keys: list[str]) -> int:
     return sum(2 * host[key].numel() for key in keys)
 
 
-def _may_fetch(host: Network, away: list[str], call: AnyCall) -> bool:
-    """Whether offloaded weights are few enough to be copied for the pass. A VAE's pass is too short to gain."""
-    size, in_ram = _half_bytes(host, away), all(host[key].device.type == "cpu" for key in away)
-    return isinstance(call, Call) and in_ram and size <= _FEW_BYTES and room_for(size, call.sample.device)
+def _are_few(size: int, call: AnyCall) -> bool:
+    """Never for a VAE, which needs all the memory that it can get."""
+    return isinstance(call, Call) and size <= _FEW_BYTES
 
 
 class HostWeights:
@@ -104,7 +102,8 @@ class HostWeights:
             self._problem, self._awkward = None, list(host.derivations)
             allowed = {device} if self._on_gpu else {device, torch.device("cpu")}
             away = [key for key, weight in host.items() if weight.device not in allowed]
-            if away and not _may_fetch(host, away, call):
+            in_ram = all(host[key].device.type == "cpu" for key in away)
+            if away and not (in_ram and _are_few(_half_bytes(host, away), call)):
                 self._problem = Reason(Why.NO_GPU, f"{away[0]} is on {host[away[0]].device}.")
             elif self._on_gpu:
                 known = {*host.derivations, *away}
@@ -125,8 +124,9 @@ class HostWeights:
         self._follow_passes()
         if not self._copies:
             size = _half_bytes(host, self._awkward)
-            if not room_for(size, call.sample.device):
-                return Reason(Why.NO_MEMORY, f"It needs fp16 copies of weights that take {size / 2**30:.1f} GiB.")
+            allowance = _SPARE_BYTES - _SPARE_BESIDE_FEW if _are_few(size, call) else 0
+            if not room_for(size - allowance, call.sample.device):
+                return Reason(Why.NO_MEMORY, f"It needs fp16 copies of weights that take {size / 2**30:.2f} GiB.")
             with torch.inference_mode(False):
                 empty = partial(torch.empty, dtype=getattr(torch, self._dtype), device=call.sample.device)
                 self._copies = Binding({key: empty(host[key].shape) for key in self._awkward})
