@@ -256,6 +256,24 @@ def test_on_a_full_card_no_temporary_memory_is_held_between_calls(tmp_path, monk
 
 
 @pytest.mark.gpu
+def test_on_a_full_card_the_graphs_memory_goes_back_after_a_pass(tmp_path, monkeypatch):
+    unet, shape = tiny.unet(runner="tensorrt"), Shape(2, 64, 64, 77)
+    tiny.engine_for(unet, tmp_path, Profile.fixed(shape), "tensorrt")
+    inputs, idle, results = Inputs.random(unet, shape), [], []
+    with tiny.swapped(unet, tmp_path, "tensorrt") as swap:
+        for free in (2**40, 2**30, 2**30):
+            monkeypatch.setattr(memory, "free_bytes", lambda device, free=free: free)
+            results += [inputs.through(unet).cpu() for _ in range(3)]
+            swap.release_memory()
+            torch.cuda.empty_cache()
+            in_pools = [each for each in torch.cuda.memory_snapshot() if any(each["segment_pool_id"])]
+            idle.append(sum(each["total_size"] for each in in_pools if not each["allocated_size"]))
+    assert swap.engine_calls == 9
+    assert all(torch.equal(result, results[0]) for result in results)
+    assert idle[0] > idle[1] == idle[2] == 0
+
+
+@pytest.mark.gpu
 def test_model_offloading_works_in_either_order(tmp_path):
     pipe = tiny.pipeline(tmp_path / "pipe", "tensorrt")
     tiny.engine_for(pipe.unet, tmp_path, Profile.fixed(tiny.SHAPE), "tensorrt")

@@ -1,5 +1,6 @@
 """A card that runs out of memory or fails. The faults are raised where CUDA would raise them."""
 
+import gc
 import weakref
 from types import SimpleNamespace
 
@@ -15,6 +16,7 @@ from trt_ext.swap import setbacks
 from trt_ext.swap.engine import SwapEngine
 from trt_ext.swap.reasons import Why
 from trt_ext.swap.weights import HostWeights
+from trt_ext.utilities import Engine
 
 FULL = torch.cuda.OutOfMemoryError("CUDA out of memory")
 ILLEGAL = RuntimeError("CUDA error: an illegal memory access was encountered\nCUDA kernel errors might be late")
@@ -90,6 +92,30 @@ def test_on_a_full_card_jobs_do_not_try_again_until_there_is_hope(swap, unet, mo
     card[relief] += 2**29
     swap._swap.refresh()
     tiny.assert_on_engine(swap, unet, "onnxruntime")
+
+
+def test_the_memory_of_a_run_that_ran_out_is_free_at_once(unet, tmp_path, monkeypatch):
+    """PyTorch needs it for the same call, long before the next garbage collection."""
+    engine, held = Engine(tiny.engine_for(unet, tmp_path).path), weakref.WeakSet()
+
+    def fail(*arguments):
+        held.add(_workspace := torch.empty(1))
+        raise torch.cuda.OutOfMemoryError("CUDA out of memory")
+
+    def call():
+        held.add(_copy_of_a_weight := torch.empty(1))
+        engine.allocate_buffers()
+
+    monkeypatch.setattr(ReferenceRunner, "session", fail)
+    gc.disable()
+    try:
+        try:
+            call()
+        except RunError:
+            while_handled = len(held)
+        assert (while_handled, len(held)) == (1, 0)
+    finally:
+        gc.enable()
 
 
 def test_an_error_that_poisons_cuda_asks_for_a_restart(swap, unet, monkeypatch, caplog):

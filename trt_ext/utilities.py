@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
@@ -353,4 +354,8 @@ def _section(name: str) -> Iterator[None]:
             yield
         except torch.cuda.OutOfMemoryError as error:
             kind = LoadError if name in ("load", "activate") else RunError
-            raise kind("The GPU has no memory left for the engine. Free some, or use a smaller size.") from error
+            message = "The GPU has no memory left for the engine. Free some, or use a smaller size."
+            # The frames hold the workspace, which whoever handles this needs. From Python 3.12 on, this traceback
+            # would also tie the callers' frames into a cycle through contextlib.
+            traceback.clear_frames(error.__traceback__)
+            raise kind(message) from error.with_traceback(None)

@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -16,6 +16,7 @@ from .binding import ALIGNMENT
 from .program import Sizes
 
 _DRIVER_BYTES = 2**30
+_NEARLY_FULL_BYTES = 2 * 2**30
 
 
 class Pool:
@@ -40,6 +41,11 @@ class Pool:
         return graph
 
 
+class _PoolUser(Protocol):
+    def drop_graph(self) -> None:
+        """And the pool with it."""
+
+
 class Workspace:
     """One stream and one block of temporary memory for all the engines on a device. They run one at a time."""
 
@@ -51,6 +57,7 @@ class Workspace:
         self._owner = self.stream  # the stream on which torch will hand the block out again
         self._capturing = torch.cuda.Stream(device)
         self._pool: Callable[[], Pool | None] = lambda: None
+        self.pool_users: weakref.WeakSet[_PoolUser] = weakref.WeakSet()
 
     def pool(self) -> Pool:
         with self.lock:
@@ -71,6 +78,15 @@ class Workspace:
             if self._block is not None:
                 self._owner.wait_stream(self.stream)
                 self._block = None
+
+    def vacate(self) -> None:
+        """Gives the pool back too. Hosts count its idle memory as free, though nothing else can be put there."""
+        with self.lock:
+            self.stream.synchronize()
+            while self.pool_users:
+                self.pool_users.pop().drop_graph()
+            self.release()
+            torch.cuda.empty_cache()
 
 
 @functools.cache
@@ -108,6 +124,12 @@ def free_bytes(device: torch.device) -> int:
     """What could be allocated now, counting what torch has cached."""
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def vacate_if_nearly_full(device: torch.device) -> None:
+    """Each CUDA graph is then captured anew, as it is anyway when a host that is short of memory moves its weights."""
+    if device.type == "cuda" and workspace(device).pool_users and free_bytes(device) < _NEARLY_FULL_BYTES:
+        workspace(device).vacate()
 
 
 def leave_room_for_driver(device: torch.device) -> None:

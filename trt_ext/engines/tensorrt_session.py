@@ -66,7 +66,7 @@ class TensorRtSession:
         self._contexts: dict[int, Context] = {}
         self._graph: torch.cuda.CUDAGraph | None = None
         self._captured: tuple[int, object] | None = None
-        self._pool = runner.workspace.pool()
+        self._pool: memory.Pool | None = None
         self._has_run = False
         self._on_twin: dict[int, bool] = {}  # by piece
         self._shapes = dict(shapes)
@@ -124,12 +124,14 @@ class TensorRtSession:
             return
         self._graph = None
         placed = self._placed(weights)
+        self._pool = pool = self._runner.workspace.pool()
+        self._runner.workspace.pool_users.add(self)
         if not self._has_run:
             memory.leave_room_for_driver(block.device)
 
         def enqueue() -> None:
             with torch.autocast("cuda", enabled=False):  # the caller's could change the type of a twin's result
-                self._enqueue(block, placed)
+                self._enqueue(block, placed, pool)
 
         # This run may still compile kernels, which cannot be captured. The GPU works on it during the capture.
         enqueue()
@@ -138,7 +140,7 @@ class TensorRtSession:
             self._runner.loader.save_kernels()
             self._runner.choices.save()
         if as_graph:
-            self._graph, self._captured = self._pool.capture(enqueue), (block.data_ptr(), weights.layout)
+            self._graph, self._captured = pool.capture(enqueue), (block.data_ptr(), weights.layout)
 
     def _placed(self, weights: Binding) -> dict[str, Tensor]:
         """The tensors that lie outside the workspace."""
@@ -152,12 +154,12 @@ class TensorRtSession:
                 )
         return {**{key: weights[key] for key in runner.program.weights}, **runner.held, **self.tensors}
 
-    def _enqueue(self, block: Tensor, placed: Mapping[str, Tensor]) -> None:
+    def _enqueue(self, block: Tensor, placed: Mapping[str, Tensor], pool: memory.Pool) -> None:
         places = _Places(block, self._slots, dict(placed))
         for context in self._contexts.values():
             context.execution.set_device_memory(places.address(_SCRATCH), self._scratch_size)
         for index, step in enumerate(self._program.steps):
-            if self._prefers_twin(step, places):
+            if self._prefers_twin(step, places, pool):
                 result, *operands = _twins_operands(step)
                 places.outside[result] = twins.run(step.kernel, places.tensor(result), *map(places.tensor, operands))
             else:
@@ -166,12 +168,12 @@ class TensorRtSession:
                 if self._program.last_use[name] == index:
                     places.outside.pop(name, None)
 
-    def _prefers_twin(self, step: Step, places: _Places) -> bool:
+    def _prefers_twin(self, step: Step, places: _Places, pool: memory.Pool) -> bool:
         if step.kernel and step.piece not in self._on_twin:
             out, *operands = map(places.tensor, _twins_operands(step))
             case = " ".join([step.kernel, *(str(tuple(operand.shape)) for operand in operands)])
             plan, twin = partial(self._on_plan, step, places), partial(twins.run, step.kernel, out, *operands)
-            self._on_twin[step.piece] = self._runner.choices.prefers_twin(case, plan, twin, self._pool)
+            self._on_twin[step.piece] = self._runner.choices.prefers_twin(case, plan, twin, pool)
         return self._on_twin.get(step.piece, False)
 
     def _on_plan(self, step: Step, places: _Places) -> None:
@@ -181,6 +183,9 @@ class TensorRtSession:
                 raise BindError(f"TensorRT refused the memory of {name}{_said()}. Rebuild the engine.")
         if not context.execute_async_v3(torch.cuda.current_stream().cuda_stream):
             raise RunError(f"TensorRT failed in piece {step.piece}{_said()}. Free some VRAM, or restart.")
+
+    def drop_graph(self) -> None:
+        self._graph = self._pool = None
 
     def close(self) -> None:
         """Waits for the GPU to finish with our buffers and contexts, before they go."""

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import torch
 
+from ..engines import memory
 from ..engines.cache import EngineCache, Entry
 from ..engines.profile import Shape
 from ..engines.toolchain import REFERENCE, Toolchain
@@ -260,6 +261,8 @@ class Swap:
         self._presumption = None
         self.deep.clear()
         self._execution.release_memory()
+        if self.device:
+            memory.vacate_if_nearly_full(self.device)
 
     def close(self) -> None:
         """Unloads everything. The next call starts afresh."""
