@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 import pytest
-from client import ENGINE, LORAS, MODELS, assert_agree, differs, png
+from client import ENGINE, LORAS, MODELS, REFERENCE, RUNNER, assert_agree, differs, png
 
 from trt_ext.webui import settings
 
@@ -53,6 +53,7 @@ def test_an_unknown_patch_sends_the_call_to_pytorch(webui, plain, patch):
     webui.assert_plain(plain)
 
 
+@pytest.mark.skipif(RUNNER != REFERENCE, reason="on a GPU, PyTorch's own pixels vary with token merging")
 def test_token_merging_runs_on_pytorch(webui, plain):
     try:
         pixels, _ = webui.compare("PyTorch (", override_settings={"token_merging_ratio": 0.75})
