@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+import zipfile
 from types import SimpleNamespace
 
 import pytest
@@ -11,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from trt_ext.cli.pytorch import Inputs
 from trt_ext.engines.reference_runner import ReferenceRunner, ReferenceSession
-from trt_ext.errors import RunError
+from trt_ext.errors import RunError, TrtExtError
 from trt_ext.swap import setbacks
 from trt_ext.swap.engine import SwapEngine
 from trt_ext.swap.reasons import Why
@@ -94,24 +95,28 @@ def test_on_a_full_card_jobs_do_not_try_again_until_there_is_hope(swap, unet, mo
     tiny.assert_on_engine(swap, unet, "onnxruntime")
 
 
-def test_the_memory_of_a_run_that_ran_out_is_free_at_once(unet, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("owner", "method", "fault"),
+    [(ReferenceRunner, "session", torch.cuda.OutOfMemoryError), (zipfile.ZipFile, "read", zipfile.BadZipFile)],
+)
+def test_the_memory_of_a_failed_call_is_free_at_once(unet, tmp_path, monkeypatch, owner, method, fault):
     """PyTorch needs it for the same call, long before the next garbage collection."""
     engine, held = Engine(tiny.engine_for(unet, tmp_path).path), weakref.WeakSet()
 
     def fail(*arguments):
         held.add(_workspace := torch.empty(1))
-        raise torch.cuda.OutOfMemoryError("CUDA out of memory")
+        raise fault
 
     def call():
         held.add(_copy_of_a_weight := torch.empty(1))
         engine.allocate_buffers()
 
-    monkeypatch.setattr(ReferenceRunner, "session", fail)
+    monkeypatch.setattr(owner, method, fail)
     gc.disable()
     try:
         try:
             call()
-        except RunError:
+        except TrtExtError:
             while_handled = len(held)
         assert (while_handled, len(held)) == (1, 0)
     finally:

@@ -1,5 +1,7 @@
 """Every failure that the package reports. A message names the cause and ends with the next step."""
 
+import traceback
+
 
 class TrtExtError(Exception):
     """The base of all our exceptions."""
@@ -71,3 +73,11 @@ class RunError(EngineError):
 
 class MigrationError(TrtExtError):
     """The files of NVIDIA's extension cannot be read or deleted."""
+
+
+def drop_frames(cause: BaseException) -> None:
+    """Internal, for a context manager that raises one of ours from `cause`. Its frames hold VRAM that whoever handles
+    the error needs, and from Python 3.12 on contextlib ties them and their callers' into a reference cycle.
+    """
+    traceback.clear_frames(cause.__traceback__)
+    cause.__traceback__ = None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import os
-import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
@@ -25,7 +24,7 @@ from .engines.reference_runner import ReferenceRunner, ReferenceSession
 from .engines.tensorrt_runner import TensorRtRunner
 from .engines.tensorrt_session import TensorRtSession
 from .engines.toolchain import REFERENCE, Toolchain, chosen_runner
-from .errors import BindError, EngineError, LoadError, RunError, SaveError
+from .errors import BindError, EngineError, LoadError, RunError, SaveError, drop_frames
 from .runtime.plugins import load_plugins
 
 __all__ = ["Engine"]
@@ -354,8 +353,5 @@ def _section(name: str) -> Iterator[None]:
             yield
         except torch.cuda.OutOfMemoryError as error:
             kind = LoadError if name in ("load", "activate") else RunError
-            message = "The GPU has no memory left for the engine. Free some, or use a smaller size."
-            # The frames hold the workspace, which whoever handles this needs. From Python 3.12 on, this traceback
-            # would also tie the callers' frames into a cycle through contextlib.
-            traceback.clear_frames(error.__traceback__)
-            raise kind(message) from error.with_traceback(None)
+            drop_frames(error)
+            raise kind("The GPU has no memory left for the engine. Free some, or use a smaller size.") from error

@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
-from ..errors import DamagedError, LoadError, NewerError
+from ..errors import DamagedError, LoadError, NewerError, drop_frames
 from ..files import MALFORMED, replacing
 from .program import Program
 
@@ -92,6 +92,7 @@ class EngineFile:
         try:
             yield
         except (OSError, *_DAMAGE) as error:
+            drop_frames(error)
             if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # which a wrong offset gives
                 raise LoadError(f"The engine {self.path} cannot be read ({error.strerror}). Build it first.") from error
             raise DamagedError(f"The engine {self.path} is damaged ({error}). Build it again.") from error

@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from filelock import FileLock, Timeout
 
-from ..errors import CacheError, EngineError, NewerError, ProfileError
+from ..errors import CacheError, EngineError, NewerError, ProfileError, drop_frames
 from ..files import MALFORMED, read_json, replacing, sealed, unsealed
 from ..networks.architecture import Design, with_features
 from ..networks.checkpoint import Checkpoint
@@ -268,6 +268,7 @@ class EngineCache:
         try:
             yield
         except OSError as error:
+            drop_frames(error)
             raise CacheError(
                 f"The cache {self.folder} cannot be changed ({error.strerror}). "
                 "Free some space, check its permissions, or name another."

@@ -83,16 +83,17 @@ class ModulesHost:
             return _generate(job, attributes)
         from modules_forge import main_thread
 
-        result: Future[tuple[Image, dict[str, Any]] | None] = Future()
+        # A name for the future would tie it into a cycle with its error, and so keep a failed job's tensors.
+        pending: list[Future[tuple[Image, dict[str, Any]] | None]] = [Future()]
 
         def work() -> None:
             try:
-                result.set_result(_generate(job, attributes))
+                pending[0].set_result(_generate(job, attributes))
             except Exception as error:  # the main thread would swallow it
-                result.set_exception(error)
+                pending[0].set_exception(error)
 
         main_thread.run_and_wait_result(work)
-        return result.result()
+        return pending.pop().result()
 
     def logins(self) -> list[tuple[str, str]]:
         api = [login.split(":", 1) for login in (shared.cmd_opts.api_auth or "").split(",") if login]
