@@ -60,7 +60,7 @@ def test_an_upscaler_in_the_hires_fix(host):
 @pytest.mark.parametrize("name", ["4x_rrdb", "4x_compact"])
 def test_an_upscaler_in_the_extras_tab(host, plain, name):
     def upscaled(on):
-        host.set(**{settings.ENABLED: on, "ESRGAN_tile": 32, "upscaling_max_images_in_cache": 0})
+        host.set(**{settings.ENABLED: on}, ESRGAN_tile=32, ESRGAN_tile_overlap=8, upscaling_max_images_in_cache=0)
         job = {"image": png(plain), "upscaler_1": upscaler(host, name), "upscaling_resize": 4}
         answer = host.ask("/sdapi/v1/extra-single-image", job)
         return np.asarray(Image.open(io.BytesIO(base64.b64decode(answer["image"]))), dtype=int)

@@ -53,10 +53,10 @@ def test_an_unknown_patch_sends_the_call_to_pytorch(webui, plain, patch):
     webui.assert_plain(plain)
 
 
-@pytest.mark.skipif(RUNNER != REFERENCE, reason="on a GPU, PyTorch's own pixels vary with token merging")
 def test_token_merging_runs_on_pytorch(webui, plain):
+    levels = 1 if RUNNER == REFERENCE else 10  # it merges with scatter_reduce, whose order on a GPU is not fixed
     try:
-        pixels, _ = webui.compare("PyTorch (", override_settings={"token_merging_ratio": 0.75})
+        pixels, _ = webui.compare("PyTorch (", levels, override_settings={"token_merging_ratio": 0.75})
     finally:
         webui.set(token_merging_ratio=0)
     assert np.abs(pixels - plain).max() > 1  # its effect is slight, but the comparison would notice its loss
