@@ -99,9 +99,10 @@ def routes(demo, app):
 
     @app.post("/probe/tidy")
     def tidy():
-        """Mikubill's extension leaves the UNet's own method behind as an attribute."""
-        if getattr(unet().forward, "__func__", None) is type(unet()).forward:
-            vars(unet()).pop("forward", None)
+        """Mikubill's extension leaves a module's own method behind as an attribute."""
+        for module in unet().modules():
+            if getattr(module.forward, "__func__", None) is type(module).forward:
+                vars(module).pop("forward", None)
 
     @app.post("/probe/traces")
     def traces():

@@ -196,6 +196,7 @@ def test_fp8_storage_and_online_loras(webui, plain):
             webui.ask("/probe/apply-storage", {})
 
     if webui.is_a1111:
+        webui.ask("/probe/tidy", {})  # what an LLLite has left would get round the host's own casting
         webui.ask("/probe/patch/exact", {})
     store("Enable" if webui.is_a1111 else "float8-e4m3fn (fp16 LoRA)")
     try:
