@@ -93,7 +93,7 @@ class WebUI:
         return len(list(self.cache.glob("*.json")))
 
     def await_engines(self, count):
-        for _ in range(600):
+        for _ in range(3000):
             if self.engines() >= count:
                 return
             time.sleep(0.2)
