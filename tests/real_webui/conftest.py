@@ -80,4 +80,6 @@ def webui(started):
 
 @pytest.fixture(scope="session")
 def plain(webui):
-    return webui.compare()[0]
+    pixels, _ = webui.compare()
+    webui.assert_plain(pixels)
+    return pixels

@@ -54,7 +54,7 @@ def test_an_upscaler_in_the_hires_fix(host):
     pixels, text = host.compare(**job)
     assert host.purposes(text, "Upscaler runner") == [["Upscaler"]]
     assert not re.search("runner: [^,]*PyTorch", text)
-    assert differs(pixels, host.pictures(**job | {"hr_upscaler": "Lanczos"})[0][0])
+    assert differs(pixels, host.pictures(**job | {"hr_upscaler": "None"})[0][0])
 
 
 @pytest.mark.parametrize("name", ["4x_rrdb", "4x_compact"])

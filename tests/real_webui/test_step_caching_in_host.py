@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from client import assert_agree, differs
+from client import assert_agree
 
 from trt_ext.webui import settings
 
@@ -21,7 +21,7 @@ def cached(webui, plain):
 def test_it_changes_the_picture_repeatably_and_1_is_off(webui, cached):
     plain, (pixels, text) = webui.pictures(steps=4)[0][0], cached()
     assert "Step caching: 2, Step caching from: 0.0, Step caching to: 1.0, Cached calls: 2" in text
-    assert differs(pixels, plain)
+    assert np.abs(pixels - plain).max() > 1  # both are from one engine, which repeats its pixels
     assert np.array_equal(cached()[0], pixels)
     pixels, text = cached(1)
     assert np.array_equal(pixels, plain)

@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 import pytest
-from client import ENGINE, LORAS, MODELS, REFERENCE, RUNNER, assert_agree, differs, png
+from client import ENGINE, LORAS, MODELS, REFERENCE, RUNNER, assert_agree, differs, engine_in, png
 
 from trt_ext.webui import settings
 
@@ -134,7 +134,7 @@ def test_a_shape_used_again_gets_its_own_engine_but_not_within_the_job(webui):
         texts.append(webui.pictures(width=128)[0][1])
     finally:
         webui.set(**{settings.PREPARATION: settings.MANUAL})
-    *job, after = (text.partition(f"{ENGINE} ")[2][:12] for text in texts)
+    *job, after = map(engine_in, texts)
     assert len(set(job)) == 1
     assert after not in ("", job[0])
 
