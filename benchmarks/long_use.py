@@ -1,6 +1,7 @@
 """Many random changes of size, batch, prompt length, LoRA and checkpoint: are the results right, and is memory flat?
 
-usage: python -m benchmarks.long_use CHECKPOINT [--changes 200] [--steps 10] [--size 512]
+usage: python -m benchmarks.long_use CHECKPOINT [--changes 200] [--steps 10] [--size 512] [--off]
+With --off the same changes are made on PyTorch alone, which shows what its allocator does without the extension.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import os
 import random
 import subprocess
 import sys
+from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
 
@@ -53,6 +55,7 @@ def memory_without(unet: torch.nn.Module, device: torch.device) -> dict[str, int
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkpoint", type=Path)
+    parser.add_argument("--off", action="store_true")
     for name, default in (("--changes", 200), ("--steps", 10), ("--size", 512)):
         parser.add_argument(name, type=int, default=default)
     args, choose, toolchain = parser.parse_args(), random.Random(0).choice, Toolchain.current()
@@ -61,11 +64,13 @@ def main() -> None:
     shape = Shape(2, side, side, 77)
     for profile in (Profile.default(family(checkpoint.architecture)), Profile.for_size(shape)):
         cache.build(checkpoint.architecture, profile, toolchain)
-    sizes = {"height": (side, side + 3, side * 3 // 2), "batch": (1, 2), "tokens": (77, 154)}
+    sizes: dict[str, Sequence[int]] = {"height": range(side, side * 3 // 2, 3), "batch": (1, 2), "tokens": (77, 154)}
     for height, batch, tokens in product(*sizes.values()):  # PyTorch's own kernels take memory too
         Inputs.random(unet, Shape(batch, height, side, tokens)).through(unet)
     before, along, worst, seen = memory_without(unet, device), [], 0.0, set()
     with Acceleration(unet, cache, toolchain.runner, baked=False, build=False, insist=True) as swap:
+        if args.off:
+            swap.undo()
         for change in range(args.changes):
             what = choose(["height", "batch", "tokens", "lora", "checkpoint"])
             if what == "checkpoint":
