@@ -270,16 +270,20 @@ class Engine:
             return session.run(inputs, weights, as_graph)
 
     def _session(self, program: Program, shapes: Mapping[str, Sizes]) -> _Session:
-        runner, key = self._loaded(), (*shapes.items(), *program.outputs)
+        key = *shapes.items(), *program.outputs
         session = self._sessions.pop(key, None)
         if session is None:
-            if program is runner.program:
+            if program is self._loaded().program:
                 program.check_shapes(shapes)
-            if len(self._sessions) >= _KEPT_SHAPES:
-                self._sessions.pop(next(iter(self._sessions))).close()
-            session = runner.session(program, shapes)
+            self._make_room()
+            session = self._loaded().session(program, shapes)
         self._sessions[key], self.tensors = session, session.tensors
         return session
+
+    def _make_room(self) -> None:
+        """For another set of shapes."""
+        if len(self._sessions) >= _KEPT_SHAPES:
+            self._sessions.pop(next(iter(self._sessions))).close()
 
     def _refuse_unknown(self, given: Mapping[str, object]) -> None:
         program = self._loaded().program

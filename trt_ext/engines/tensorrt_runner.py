@@ -18,11 +18,15 @@ from .plans import Context, Loader
 from .program import Program, Sizes
 from .tensorrt_session import TensorRtSession
 
+_WORN_CONTEXTS = 300  # about five sizes of a dynamic UNet, and 1.7 GiB of RAM
+_WORN_SIZES = 4  # for an engine of very many pieces, such as a baked one
+
 
 class TensorRtRunner:
     def __init__(self, file: EngineFile, device: torch.device) -> None:
         self._spare: dict[int, Context] = {}  # made ahead, by piece
         self._in_use: WeakValueDictionary[object, Context] = WeakValueDictionary()
+        self._contexts_made = 0
         self.plans: list[Any] = []
         card = gpu(device.index or 0) if device.type == "cuda" and torch.cuda.is_available() else None
         if card is None:
@@ -39,6 +43,11 @@ class TensorRtRunner:
         self.choices = twins.Choices(file.path, card.name)
         self.held = {key: torch.tensor(value, device=device) for key, value in file.held().items()}
 
+    @property
+    def is_worn(self) -> bool:
+        """TensorRT keeps some MiB of RAM for each context that it has made, until the engine is unloaded."""
+        return self._contexts_made >= max(_WORN_CONTEXTS, _WORN_SIZES * len(self.plans))
+
     def activate(self) -> None:
         with torch.cuda.device(self.device):
             self._spare = {piece: self.new_context(piece) for piece in range(len(self.plans))}
@@ -49,7 +58,10 @@ class TensorRtRunner:
             return TensorRtSession(self, program, self._context_for, shapes)
 
     def new_context(self, piece: int) -> Context:
-        return self._spare.pop(piece, None) or self.loader.create_context(self.plans[piece])
+        if piece in self._spare:
+            return self._spare.pop(piece)
+        self._contexts_made += 1
+        return self.loader.create_context(self.plans[piece])
 
     def _context_for(self, piece: int, shapes: Mapping[str, Sizes]) -> Context:
         """Sessions share one where a piece's shapes are equal, so another prompt length needs few new ones."""

@@ -26,3 +26,9 @@ class SwapEngine(Engine):
         parts = zip(*(value.tensor_split(count) for value in inputs.values()), strict=True)
         outputs = [self._run(program, dict(zip(inputs, part, strict=True)), weights).values() for part in parts]
         return list(map(torch.cat, zip(*outputs, strict=True)))
+
+    def _make_room(self) -> None:
+        """The cache names a file by what it holds, so this engine, unlike any `Engine`, is safe to read again."""
+        if self._loaded().is_worn:
+            self.load(self._loaded().device)
+        super()._make_room()

@@ -1,0 +1,66 @@
+"""An engine that has met many sizes is loaded anew, which is how TensorRT gives their RAM back."""
+
+import weakref
+
+import pytest
+import tiny
+import torch
+from test_step_caching import play
+
+from trt_ext.cli.pytorch import Inputs
+from trt_ext.engines import tensorrt_runner
+from trt_ext.engines.cache import EngineCache
+from trt_ext.engines.reference_runner import ReferenceRunner
+from trt_ext.hosts.diffusers import Acceleration
+from trt_ext.swap.engine import SwapEngine
+from trt_ext.swap.step_caching import StepCaching
+
+SIZES = [tiny.SHAPE._replace(height=height) for height in (8, 9, 11)]
+
+
+@pytest.fixture
+def loads(monkeypatch):
+    """A weak reference to each runner that was loaded. One size wears it out."""
+    runners, load = [], SwapEngine.load
+
+    def noted(engine, device):
+        load(engine, device)
+        runners.append(weakref.ref(engine._runner))
+
+    def session(runner, *arguments, own=ReferenceRunner.session):
+        runner.is_worn = True
+        return own(runner, *arguments)
+
+    monkeypatch.setattr(SwapEngine, "load", noted)
+    monkeypatch.setattr(ReferenceRunner, "session", session)
+    monkeypatch.setattr(tensorrt_runner, "_WORN_CONTEXTS", 1)
+    monkeypatch.setattr(tensorrt_runner, "_WORN_SIZES", 1)
+    return runners
+
+
+@pytest.mark.parametrize("baked", [False, True], ids=["shared", "baked"])
+def test_only_a_new_size_reloads_it_and_results_repeat(runner, tmp_path, loads, baked):
+    unet = tiny.unet(runner=runner)
+    tiny.engine_for(unet, tmp_path, tiny.DYNAMIC, runner, baked)
+    with tiny.swapped(unet, tmp_path, runner) as swap:
+        results = [tiny.assert_on_engine(swap, unet, runner, shape) for shape in (*SIZES, SIZES[0], SIZES[0])]
+        assert [loaded() is not None for loaded in loads] == [False, False, False, True]
+    assert torch.equal(results[0], results[3])
+
+
+def test_step_caching_goes_on_across_a_reload(runner, tmp_path, loads):
+    unet = tiny.unet(tiny.FAMILIES["sd1"], runner=runner)
+    tiny.engine_for(unet, tmp_path, tiny.DYNAMIC, runner)
+    with Acceleration(unet, EngineCache(tmp_path), runner, False, False, True, caching=StepCaching(2)) as swap:
+        play(swap, unet, runner, [(900, "a", None), (800, "a", 0)], Inputs.random(unet, tiny.SHAPE))
+    assert len(loads) > 1
+
+
+def test_a_file_that_is_gone_by_then_leaves_the_call_to_pytorch(runner, tmp_path, loads):
+    unet = tiny.unet(runner=runner)
+    entry, inputs = tiny.engine_for(unet, tmp_path, tiny.DYNAMIC, runner), Inputs.random(unet, SIZES[1])
+    with tiny.swapped(unet, tmp_path, runner) as swap:
+        tiny.assert_on_engine(swap, unet, runner, SIZES[0])
+        entry.path.unlink()
+        assert torch.equal(inputs.through(unet), tiny.on_pytorch(unet, inputs))
+        assert entry.id in str(swap.reason)
