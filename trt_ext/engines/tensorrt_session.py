@@ -124,10 +124,10 @@ class TensorRtSession:
             return
         self._graph = None
         placed = self._placed(weights)
+        if self._pool is None:
+            memory.leave_room_for_driver(block.device)
         self._pool = pool = self._runner.workspace.pool()
         self._runner.workspace.pool_users.add(self)
-        if not self._has_run:
-            memory.leave_room_for_driver(block.device)
 
         def enqueue() -> None:
             with torch.autocast("cuda", enabled=False):  # the caller's could change the type of a twin's result
