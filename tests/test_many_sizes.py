@@ -1,4 +1,4 @@
-"""An engine that has met many sizes is loaded anew, which is how TensorRT gives their RAM back."""
+"""An engine that has met many sizes is loaded anew, so that the RAM which TensorRT kept for them is used again."""
 
 import weakref
 
@@ -64,3 +64,15 @@ def test_a_file_that_is_gone_by_then_leaves_the_call_to_pytorch(runner, tmp_path
         entry.path.unlink()
         assert torch.equal(inputs.through(unet), tiny.on_pytorch(unet, inputs))
         assert entry.id in str(swap.reason)
+
+
+def test_a_file_that_is_damaged_by_then_is_noted_for_a_new_build(runner, tmp_path, loads):
+    unet, cache = tiny.unet(runner=runner), EngineCache(tmp_path)
+    entry = tiny.engine_for(unet, tmp_path, tiny.DYNAMIC, runner)
+    with Acceleration(unet, cache, runner, baked=False, build=False, insist=True) as swap:
+        tiny.assert_on_engine(swap, unet, runner, SIZES[0])
+        entry.path.write_bytes(bytes(entry.path.stat().st_size))
+        for inputs in (Inputs.random(unet, SIZES[1]), Inputs.random(unet, SIZES[0])):
+            assert torch.equal(inputs.through(unet), tiny.on_pytorch(unet, inputs))
+            assert "is damaged" in swap.reason
+        assert cache.damaged == {entry}

@@ -14,6 +14,11 @@ from ..utilities import Engine
 
 class SwapEngine(Engine):
     @property
+    def is_loaded(self) -> bool:
+        """It is not, where loading it anew has failed."""
+        return self._runner is not None
+
+    @property
     def program(self) -> Program:
         return self._loaded().program
 

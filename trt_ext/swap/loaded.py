@@ -23,7 +23,7 @@ class LoadedEngines(dict[Entry, SwapEngine]):
 
     def use(self, entry: Entry, device: torch.device) -> SwapEngine:
         engine = self.pop(entry, None)
-        if engine is None:
+        if engine is None or not engine.is_loaded:
             if entry.fingerprint and not room_for(entry.bytes, device):
                 raise Refused(Reason(Why.NO_MEMORY, f"Engine {entry.id} takes {entry.bytes / 2**30:.1f} GiB."))
             if len(self) >= _KEPT:
