@@ -23,7 +23,7 @@ from trt_ext.engines.cache import EngineCache
 from trt_ext.engines.profile import Shape
 from trt_ext.engines.toolchain import chosen_runner
 from trt_ext.hosts.diffusers import Acceleration
-from trt_ext.networks.checkpoint import open_checkpoint
+from trt_ext.models.unet.checkpoint import open_checkpoint
 
 _LORA_LAYERS = ["to_q", "to_k", "to_v", "to_out.0", "proj_in", "proj_out", "ff.net.0.proj", "ff.net.2"]
 

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import psutil
 
-from trt_ext.networks import pieces
-from trt_ext.networks.checkpoint import open_checkpoint
-from trt_ext.networks.onnx_file import to_model
-from trt_ext.networks.unet import unet_graph
+from trt_ext.graph import pieces
+from trt_ext.graph.onnx_file import to_model
+from trt_ext.models.unet.checkpoint import open_checkpoint
+from trt_ext.models.unet.graph import unet_graph
 
 
 def main() -> None:
@@ -27,7 +27,7 @@ def main() -> None:
 
     from trt_ext.cli.pytorch import empty_unet  # only now, so that torch is no part of the memory above
     from trt_ext.hosts.diffusers.rules import rules_for
-    from trt_ext.networks.diffusers_config import config_for
+    from trt_ext.models.unet.diffusers_config import config_for
     from trt_ext.swap.watch import Watch
     from trt_ext.swap.weights import Network
 

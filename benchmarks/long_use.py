@@ -24,8 +24,8 @@ from trt_ext.engines.cache import EngineCache
 from trt_ext.engines.profile import Profile, Shape
 from trt_ext.engines.toolchain import Toolchain
 from trt_ext.hosts.diffusers import Acceleration
-from trt_ext.networks.checkpoint import open_checkpoint
-from trt_ext.networks.recognise import family
+from trt_ext.models.unet.checkpoint import open_checkpoint
+from trt_ext.models.unet.recognise import family
 from trt_ext.swap.call import TOLERANCE, relative_error
 
 _BY_PROCESS = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]

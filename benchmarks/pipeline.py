@@ -17,7 +17,7 @@ from trt_ext import accelerate
 from trt_ext.cli.pytorch import Inputs, load_unet, placement
 from trt_ext.engines.profile import Shape
 from trt_ext.engines.toolchain import chosen_runner
-from trt_ext.networks.checkpoint import open_checkpoint
+from trt_ext.models.unet.checkpoint import open_checkpoint
 
 from .pictures import milliseconds, random_vae
 

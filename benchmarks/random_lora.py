@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from trt_ext.networks.checkpoint import open_checkpoint
+from trt_ext.models.unet.checkpoint import open_checkpoint
 
 
 def main() -> None:

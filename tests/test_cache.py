@@ -23,7 +23,7 @@ from trt_ext.engines.fingerprint import fingerprint
 from trt_ext.engines.jobs import Control, run_build
 from trt_ext.engines.profile import Profile
 from trt_ext.errors import BuildCancelled, BuildError, CacheError
-from trt_ext.networks.live import recognise_module
+from trt_ext.models.unet.live import recognise_module
 from trt_ext.runtime.gpu import Gpu
 
 

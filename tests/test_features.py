@@ -16,9 +16,9 @@ from trt_ext.engines.cache import EngineCache, Weights
 from trt_ext.engines.profile import Shape
 from trt_ext.engines.toolchain import Toolchain
 from trt_ext.hosts.forge_patches import freeu_strengths
-from trt_ext.networks.architecture import with_features
-from trt_ext.networks.features import MIDDLE_RESIDUAL, Features, encoder_residual, skip_residual
-from trt_ext.networks.live import recognise_module
+from trt_ext.models.architecture import with_features
+from trt_ext.models.features import MIDDLE_RESIDUAL, Features, encoder_residual, skip_residual
+from trt_ext.models.unet.live import recognise_module
 from trt_ext.swap.call import relative_error
 from trt_ext.swap.reasons import Refused
 

@@ -13,9 +13,9 @@ from trt_ext.engines.cache import EngineCache
 from trt_ext.engines.profile import Profile
 from trt_ext.engines.toolchain import Toolchain
 from trt_ext.errors import SettingError
-from trt_ext.networks.architecture import with_features
-from trt_ext.networks.features import Features
-from trt_ext.networks.live import recognise_module
+from trt_ext.models.architecture import with_features
+from trt_ext.models.features import Features
+from trt_ext.models.unet.live import recognise_module
 from trt_ext.runtime.gpu import Gpu
 from trt_ext.swap import fp8, weights
 from trt_ext.swap.call import relative_error

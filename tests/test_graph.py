@@ -16,10 +16,11 @@ from trt_ext.cli.pytorch import Inputs, empty_unet, weights_of
 from trt_ext.engines.cache import EngineCache
 from trt_ext.engines.profile import Profile, Range, Shape
 from trt_ext.engines.toolchain import Toolchain
-from trt_ext.networks import export, pieces
-from trt_ext.networks.live import recognise_module
-from trt_ext.networks.onnx_file import to_model
-from trt_ext.networks.unet import unet_graph
+from trt_ext.graph import pieces
+from trt_ext.graph.onnx_file import to_model
+from trt_ext.models.unet import export
+from trt_ext.models.unet.graph import unet_graph
+from trt_ext.models.unet.live import recognise_module
 from trt_ext.swap.call import relative_error
 from trt_ext.utilities import Engine
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "trt_ext"
 # Each may import those after it.
-ORDER = ["__main__", "cli", "webui", "hosts", "swap", "utilities", "migration", "engines", "networks", "runtime"]
-ORDER += ["files", "errors"]
+ORDER = ["__main__", "cli", "webui", "hosts", "swap", "utilities", "migration", "onnx_import", "engines"]
+ORDER += ["models", "graph", "runtime", "files", "errors"]
 OUTSIDE = {"gradio": {"webui"}, "fastapi": {"webui"}, "modules": {"webui", "hosts"}, "diffusers": {"cli", "hosts"}}
 
 

@@ -12,7 +12,7 @@ from trt_ext.engines import tensorrt_runner
 from trt_ext.engines.cache import EngineCache
 from trt_ext.engines.reference_runner import ReferenceRunner
 from trt_ext.hosts.diffusers import Acceleration
-from trt_ext.swap.engine import SwapEngine
+from trt_ext.swap import loaded
 from trt_ext.swap.step_caching import StepCaching
 
 SIZES = [tiny.SHAPE._replace(height=height) for height in (8, 9, 11)]
@@ -21,20 +21,20 @@ SIZES = [tiny.SHAPE._replace(height=height) for height in (8, 9, 11)]
 @pytest.fixture
 def loads(monkeypatch):
     """A weak reference to each runner that was loaded. One size wears it out."""
-    runners, load = [], SwapEngine.load
+    runners, load = [], loaded.open_runner
 
-    def noted(engine, device):
-        load(engine, device)
-        runners.append(weakref.ref(engine._runner))
+    def noted(file, device):
+        runners.append(weakref.ref(runner := load(file, device)))
+        return runner
 
     def session(runner, *arguments, own=ReferenceRunner.session):
-        runner.is_worn = True
+        runner.needs_reload = True
         return own(runner, *arguments)
 
-    monkeypatch.setattr(SwapEngine, "load", noted)
+    monkeypatch.setattr(loaded, "open_runner", noted)
     monkeypatch.setattr(ReferenceRunner, "session", session)
-    monkeypatch.setattr(tensorrt_runner, "_WORN_CONTEXTS", 1)
-    monkeypatch.setattr(tensorrt_runner, "_WORN_SIZES", 1)
+    monkeypatch.setattr(tensorrt_runner, "_CONTEXTS_BEFORE_RELOAD", 1)
+    monkeypatch.setattr(tensorrt_runner, "_SIZES_BEFORE_RELOAD", 1)
     return runners
 
 
@@ -44,7 +44,7 @@ def test_only_a_new_size_reloads_it_and_results_repeat(runner, tmp_path, loads, 
     tiny.engine_for(unet, tmp_path, tiny.DYNAMIC, runner, baked)
     with tiny.swapped(unet, tmp_path, runner) as swap:
         results = [tiny.assert_on_engine(swap, unet, runner, shape) for shape in (*SIZES, SIZES[0], SIZES[0])]
-        assert [loaded() is not None for loaded in loads] == [False, False, False, True]
+        assert [each() is not None for each in loads] == [False, False, False, True]
     assert torch.equal(results[0], results[3])
 
 

@@ -11,8 +11,8 @@ from test_recognise import listing, needs_layouts
 from trt_ext.cli import main
 from trt_ext.engines.cache import EngineCache
 from trt_ext.migration.stock import stock_architecture
-from trt_ext.networks.checkpoint import open_checkpoint
-from trt_ext.networks.recognise import recognise
+from trt_ext.models.unet.checkpoint import open_checkpoint
+from trt_ext.models.unet.recognise import recognise
 from trt_ext.runtime.predecessor import enabled_copies
 
 REAL = Path(__file__).parents[2] / "shared" / "nvidia-extension"

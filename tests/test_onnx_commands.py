@@ -12,8 +12,8 @@ from onnx_models import assert_near, dense, expected, node, noise, save
 from trt_ext.cli import main
 from trt_ext.cli.onnx_file import arguments
 from trt_ext.cli.onnx_file.verify import _compare
-from trt_ext.engines.foreign.source import digest
 from trt_ext.files import unsealed
+from trt_ext.onnx_import.source import digest
 
 SHAPE = ["--shape", "x:1x8:2x8:4x8"]
 VECTOR = ("float32", [4])

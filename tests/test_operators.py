@@ -11,7 +11,7 @@ from onnx_models import assert_near, export, node, noise, save
 from torch import nn
 from torch.nn import functional as F
 
-from trt_ext.engines.foreign.rewrites import rewrite
+from trt_ext.onnx_import.rewrites import rewrite
 from trt_ext.utilities import Engine
 
 CORNERS = [(1, 12, 2, 3), (2, 12, 8, 8), (4, 12, 33, 64)]

@@ -14,11 +14,11 @@ from safetensors.torch import save_file
 from benchmarks.random_checkpoint import CONFIGS
 from trt_ext.cli.pytorch import empty_unet, load_unet, weights_of
 from trt_ext.errors import ModelError
-from trt_ext.networks.checkpoint import open_checkpoint
-from trt_ext.networks.diffusers_config import config_for
-from trt_ext.networks.live import recognise_module
-from trt_ext.networks.recognise import family, recognise
-from trt_ext.networks.unet import unet_graph
+from trt_ext.models.unet.checkpoint import open_checkpoint
+from trt_ext.models.unet.diffusers_config import config_for
+from trt_ext.models.unet.graph import unet_graph
+from trt_ext.models.unet.live import recognise_module
+from trt_ext.models.unet.recognise import family, recognise
 
 LAYOUTS = Path(__file__).parents[2] / "shared" / "layouts"
 needs_layouts = pytest.mark.skipif(not LAYOUTS.is_dir(), reason="the real key listings are not here")

@@ -14,11 +14,11 @@ from trt_ext.cli.pytorch import placement
 from trt_ext.engines.cache import EngineCache
 from trt_ext.engines.profile import Profile, Shape
 from trt_ext.engines.toolchain import Toolchain
+from trt_ext.graph.onnx_file import to_model
 from trt_ext.hosts import pictures
-from trt_ext.networks.graphs import graph_of, interface_of
-from trt_ext.networks.live_pictures import recognise_vae
-from trt_ext.networks.onnx_file import to_model
-from trt_ext.networks.vae import ASIDE
+from trt_ext.models.live_pictures import recognise_vae
+from trt_ext.models.table import graph_of, interface_of
+from trt_ext.models.vae import ASIDE
 from trt_ext.swap.call import relative_error
 
 REAL = {"widths": (128, 256, 512, 512), "layers_per_block": 2}

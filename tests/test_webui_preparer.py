@@ -10,7 +10,7 @@ import tiny
 from trt_ext.engines.cache import EngineCache
 from trt_ext.engines.profile import Profile
 from trt_ext.engines.toolchain import Toolchain
-from trt_ext.networks.live import recognise_module
+from trt_ext.models.unet.live import recognise_module
 from trt_ext.swap.reasons import Why
 from trt_ext.webui import preparer as preparer_module
 from trt_ext.webui import settings

@@ -13,10 +13,10 @@ from trt_ext.engines.cache import EngineCache, Weights
 from trt_ext.engines.profile import Profile, Range, Shape
 from trt_ext.engines.recipes import GraphRecipe
 from trt_ext.engines.toolchain import Toolchain
+from trt_ext.graph import layers
 from trt_ext.hosts.diffusers import Acceleration
-from trt_ext.networks import layers
-from trt_ext.networks.live import recognise_module
-from trt_ext.networks.transformer import Transformer
+from trt_ext.models.unet.live import recognise_module
+from trt_ext.models.unet.transformer import Transformer
 from trt_ext.swap.call import relative_error
 
 DOWN, CROSS_DOWN, UP, CROSS_UP = "DownBlock2D", "CrossAttnDownBlock2D", "UpBlock2D", "CrossAttnUpBlock2D"

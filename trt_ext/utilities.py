@@ -5,8 +5,9 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,22 +19,18 @@ from torch import Tensor
 
 from .engines.archive import EngineFile
 from .engines.binding import Binding
-from .engines.foreign_runner import ForeignRunner, WaitingSession
-from .engines.program import Program, Ranges, Sizes, TensorInfo, TensorSpec
-from .engines.reference_runner import ReferenceRunner, ReferenceSession
-from .engines.tensorrt_runner import TensorRtRunner
-from .engines.tensorrt_session import TensorRtSession
+from .engines.loaded import LoadedEngine, open_runner, section
+from .engines.program import Program, Ranges, TensorInfo, TensorSpec
 from .engines.toolchain import REFERENCE, Toolchain, chosen_runner
-from .errors import BindError, EngineError, LoadError, RunError, SaveError, drop_frames
+from .errors import BindError, EngineError, SaveError
+from .onnx_import.runner import ForeignRunner
 from .runtime.plugins import load_plugins
 
 __all__ = ["Engine"]
 
-_KEPT_SHAPES = 16  # for each, the contexts and the CUDA graph stay ready
 _log = logging.getLogger("trt_ext")
 
 _PathLike = str | os.PathLike[str]
-_Session = TensorRtSession | WaitingSession | ReferenceSession
 
 
 class Engine:
@@ -45,15 +42,12 @@ class Engine:
     def __init__(self, engine_path: _PathLike, *, plugins: _PathLike | None = None) -> None:
         """`plugins` is a folder of libraries that the engine needs, both to be built and to be loaded."""
         self.engine_path = engine_path
-        self.tensors: dict[str, Tensor] = {}  # the buffers for the latest shapes; each call overwrites them
         # Scripts for NVIDIA's Engine size scratch memory by the one and hand it to the other. Ours needs none.
         self.engine: SimpleNamespace | None = None
         self.context: SimpleNamespace | None = None
         self._plugins = Path(plugins).absolute() if plugins else None
         self._built: Program | None = None  # a bare plan describes itself only on a GPU
-        self._runner: TensorRtRunner | ReferenceRunner | None = None
-        self._sessions: dict[object, _Session] = {}
-        self._checked_layout: object = None
+        self._engine: LoadedEngine | None = None
 
     @classmethod
     def from_onnx(
@@ -73,8 +67,8 @@ class Engine:
         `workspace` is in bytes. The engine is loaded at its first use.
         """
         from .engines.jobs import Control  # these import onnx, which running an engine does not need
-        from .engines.onnx_cache import OnnxCache
-        from .engines.onnx_recipe import Options, read_for_build
+        from .onnx_import.cache import OnnxCache
+        from .onnx_import.recipe import Options, read_for_build
 
         engine, device = cls("", plugins=plugins), _resolve("cuda").index or 0
         source, profiles = read_for_build(Path(path), input_profile)
@@ -102,7 +96,7 @@ class Engine:
         TensorRT 10. `update_output_names` names the tensors to give in place of the model's outputs.
         """
         from .engines.jobs import Control, run_build
-        from .engines.onnx_recipe import OnnxRecipe, Options, read_for_build
+        from .onnx_import.recipe import OnnxRecipe, Options, read_for_build
 
         source, profiles = read_for_build(Path(onnx_path), input_profile)
         if Path(self.engine_path).exists() and any(map(Path(self.engine_path).samefile, source.files)):
@@ -119,6 +113,11 @@ class Engine:
         return 0
 
     @property
+    def tensors(self) -> dict[str, Tensor]:
+        """The buffers for the latest shapes. Each call overwrites them."""
+        return self._engine.tensors if self._engine else {}
+
+    @property
     def inputs(self) -> list[TensorInfo]:
         """Each one's `name`, `dtype`, `shape` (-1 where it varies) and `bytes` at its largest."""
         return (self._known() or self._loaded().program).listed("input")
@@ -131,33 +130,27 @@ class Engine:
     def load(self, device: str | torch.device = "cuda") -> None:
         """Reads the file onto `device`, by default torch's current GPU."""
         self.reset()
-        with _section("load"):
-            file = EngineFile(Path(self.engine_path))
-            if file.program and file.program.runner == REFERENCE:
-                self._runner = ReferenceRunner(file, file.program)
-            elif file.program and not file.program.profiles:
-                self._runner = TensorRtRunner(file, _resolve(device))
-            else:
-                load_plugins(self._plugins)
-                self._runner = ForeignRunner(file, _resolve(device))
+        file, resolved = EngineFile(Path(self.engine_path)), _resolve(device)
+        if file.program and (file.program.runner == REFERENCE or not file.program.profiles):
+            self._engine = LoadedEngine(partial(open_runner, file, resolved))
+        else:
+            load_plugins(self._plugins)
+            self._engine = LoadedEngine(partial(ForeignRunner, file, resolved))
         self.engine, self.context = SimpleNamespace(device_memory_size=0), SimpleNamespace(device_memory=None)
 
     def activate(self, reuse_device_memory: object = None) -> None:
         """Compiles or reloads the kernels. Engines always share their scratch memory, whatever the argument."""
-        with _section("activate"):
-            self._loaded().activate()
+        with section("activate"):
+            self._loaded().runner.activate()
 
     def allocate_buffers(
         self, shape_dict: Mapping[str, Any] | None = None, device: str | torch.device = "cuda"
     ) -> None:
         """Prepares for the inputs' shapes, given as sizes or tensors. An input left out gets its optimal shape."""
-        runner = self._loaded(None if str(device) == "cuda" else _resolve(device))
+        engine = self._loaded(None if str(device) == "cuda" else _resolve(device))
         given = {name: tuple(getattr(value, "shape", value)) for name, value in (shape_dict or {}).items()}
         self._refuse_unknown(given)
-        with _section("allocate_buffers"):
-            self._session(
-                runner.program, {name: given.get(name, spec.opt) for name, spec in runner.program.inputs.items()}
-            )
+        engine.prepare({name: given.get(name, spec.opt) for name, spec in engine.program.inputs.items()})
 
     def infer(
         self,
@@ -172,17 +165,15 @@ class Engine:
         The work is ordered with torch's current stream, and with `stream`. A shared engine's weights come
         in `weights` or in `feed_dict`; they are read in place, and no reference to them is kept.
         """
-        runner = self._loaded(_device_of(feed_dict))
-        program = runner.program
+        engine = self._loaded(_device_of(feed_dict))
+        program = engine.program
         self._refuse_unknown(feed_dict)
-        if missing := [name for name in program.inputs if name not in feed_dict]:
-            raise BindError(f"The input {missing[0]} is missing. Give all of {', '.join(program.inputs)}.")
-        inputs = {name: _as_tensor(name, feed_dict[name]) for name in program.inputs}
+        inputs = {name: _as_tensor(name, feed_dict[name]) for name in program.inputs if name in feed_dict}
         if weights is None:
             weights = {key: value for key, value in feed_dict.items() if key in program.weights}
         binding = weights if isinstance(weights, Binding) else Binding(weights)
-        with _ordered_with(stream, runner.device):
-            return self._run(program, inputs, binding, use_cuda_graph)
+        with _ordered_with(stream, engine.device):
+            return engine.run(inputs, binding, use_cuda_graph)
 
     def __call__(self, feed_dict: Mapping[str, Tensor | np.ndarray]) -> dict[str, Any]:
         """`infer` for tensors or NumPy arrays. The outputs are arrays where no input is a tensor."""
@@ -200,7 +191,7 @@ class Engine:
 
         They are cast to the engine's types, whatever `is_fp16`.
         """
-        runner = self._loaded()
+        runner = self._loaded().runner
         if not (runner.program.profiles and runner.held):
             raise BindError(f"{self.engine_path} has no weights to refit. Build it from ONNX with enable_refit=True.")
         given = {name: _as_tensor(name, value) for name, value in refit_weights.items()}
@@ -211,21 +202,20 @@ class Engine:
                 )
             if value.squeeze().shape != (held := runner.held[name]).squeeze().shape:
                 raise BindError(f"The weight {name} has shape {tuple(value.shape)}. Give it {tuple(held.shape)}.")
-        with _section("refit"):
+        with section("refit"):
             for name, value in given.items():  # in place, where the CUDA graphs read them
                 runner.held[name].copy_(value.reshape(runner.held[name].shape))
 
     def release_memory(self) -> None:
         """Gives the temporary memory back to torch. The engine stays loaded, and its next call takes it again."""
-        if self._runner:
-            self._runner.release()
+        if self._engine:
+            self._engine.release_memory()
 
     def reset(self, engine_path: _PathLike | None = None) -> None:
         """Unloads the engine and frees its memory. With a path, the next load reads that file."""
-        while self._sessions:
-            self._sessions.popitem()[1].close()
-        self.release_memory()
-        self._runner, self._checked_layout, self.tensors = None, None, {}
+        if self._engine:
+            self._engine.close()
+        self._engine = None
         self.engine = self.context = None
         if engine_path:
             self.engine_path, self._built = engine_path, None
@@ -244,69 +234,26 @@ class Engine:
 
     def _known(self) -> Program | None:
         """Without loading anything."""
-        if self._runner:
-            return replace(self._runner.program, bounds=self._built.bounds) if self._built else self._runner.program
+        if self._engine:
+            return replace(self._engine.program, bounds=self._built.bounds) if self._built else self._engine.program
         return self._built or EngineFile(Path(self.engine_path)).program
 
-    def _loaded(self, device: torch.device | None = None) -> TensorRtRunner | ReferenceRunner:
-        if self._runner is None:
+    def _loaded(self, device: torch.device | None = None) -> LoadedEngine:
+        if self._engine is None:
             self.load(device or "cuda")
-        elif isinstance(self._runner, TensorRtRunner) and device and device != self._runner.device:
-            refitted = self._runner.held if self._runner.program.profiles else {}
+        elif self._engine.program.runner != REFERENCE and device and device != self._engine.device:
+            refitted = self._engine.runner.held if self._engine.program.profiles else {}
             self.load(device)
             if refitted:
                 self.refit_from_dict(refitted)
-        assert self._runner is not None
-        return self._runner
-
-    def _run(
-        self, program: Program, feed: Mapping[str, Tensor], weights: Binding, as_graph: bool = True
-    ) -> dict[str, Tensor]:
-        """`program` is the engine's own or, for the swap's step caching, a part of it."""
-        self._check_weights(weights)
-        inputs = {name: feed[name] for name in program.inputs}
-        with _section("infer"):
-            session = self._session(program, {name: tuple(value.shape) for name, value in inputs.items()})
-            return session.run(inputs, weights, as_graph)
-
-    def _session(self, program: Program, shapes: Mapping[str, Sizes]) -> _Session:
-        key = *shapes.items(), *program.outputs
-        session = self._sessions.pop(key, None)
-        if session is None:
-            if program is self._loaded().program:
-                program.check_shapes(shapes)
-            self._make_room()
-            session = self._loaded().session(program, shapes)
-        self._sessions[key], self.tensors = session, session.tensors
-        return session
-
-    def _make_room(self) -> None:
-        """For another set of shapes."""
-        if len(self._sessions) >= _KEPT_SHAPES:
-            self._sessions.pop(next(iter(self._sessions))).close()
+        assert self._engine is not None
+        return self._engine
 
     def _refuse_unknown(self, given: Mapping[str, object]) -> None:
         program = self._loaded().program
         for name in given:
             if name not in program.inputs and name not in program.weights and name not in program.outputs:
                 raise BindError(f"This engine has no tensor {name!r}. Its inputs are {', '.join(program.inputs)}.")
-
-    def _check_weights(self, binding: Binding) -> None:
-        if binding.layout == self._checked_layout:
-            self._checked_layout = binding.layout  # the same objects compare at once
-            return
-        expected = self._loaded().program.weights
-        if extra := binding.keys() - expected.keys():
-            raise BindError(f"This engine takes no weight {min(extra)}: it is baked, or for another architecture.")
-        for key, spec in expected.items():
-            if key not in binding:
-                raise BindError(f"The weight {key} is missing. A shared engine needs all its weights at each call.")
-            if binding[key].shape != spec.opt:
-                raise BindError(
-                    f"The weight {key} has shape {tuple(binding[key].shape)}, not {spec.opt}. "
-                    "Build an engine for this architecture."
-                )
-        self._checked_layout = binding.layout
 
 
 def _as_tensor(name: str, value: Any) -> Tensor:
@@ -346,16 +293,3 @@ def _ordered_with(stream: int | torch.cuda.Stream | None, device: torch.device) 
     torch.cuda.current_stream(device).wait_stream(stream)
     yield
     stream.wait_stream(torch.cuda.current_stream(device))
-
-
-@contextmanager
-def _section(name: str) -> Iterator[None]:
-    """An NVTX range. Buffers made in it are ordinary tensors, so that calls in and out of inference mode can mix."""
-    nvtx = torch.cuda.nvtx.range(f"trt_ext.{name}") if torch.cuda.is_available() else nullcontext()
-    with nvtx, torch.inference_mode(False), torch.no_grad():
-        try:
-            yield
-        except torch.cuda.OutOfMemoryError as error:
-            kind = LoadError if name in ("load", "activate") else RunError
-            drop_frames(error)
-            raise kind("The GPU has no memory left for the engine. Free some, or use a smaller size.") from error

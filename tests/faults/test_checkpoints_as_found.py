@@ -14,7 +14,7 @@ from trt_ext.engines.cache import Weights
 from trt_ext.engines.fingerprint import fingerprint
 from trt_ext.engines.toolchain import Toolchain
 from trt_ext.errors import ModelError
-from trt_ext.networks.checkpoint import open_checkpoint
+from trt_ext.models.unet.checkpoint import open_checkpoint
 from trt_ext.webui import catalogue
 from trt_ext.webui.service import Service
 

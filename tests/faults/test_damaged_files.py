@@ -12,10 +12,10 @@ from onnx_models import DENSE_RANGES, dense
 
 from trt_ext.cli.pytorch import Inputs
 from trt_ext.engines import archive
-from trt_ext.engines.onnx_cache import OnnxCache
 from trt_ext.engines.profile import Profile
 from trt_ext.engines.program import Program, Step
 from trt_ext.errors import CacheError, LoadError
+from trt_ext.onnx_import.cache import OnnxCache
 from trt_ext.swap import verdicts
 from trt_ext.swap.check import Verdict
 from trt_ext.utilities import Engine

@@ -10,12 +10,12 @@ import pytest
 import tiny
 from fastapi import FastAPI
 
-from trt_ext.engines.foreign.ranges import check_profiles
 from trt_ext.engines.profile import LIMITS, Profile, typed_range
 from trt_ext.engines.program import TensorSpec
 from trt_ext.errors import MigrationError, ModelError, ProfileError
 from trt_ext.migration.leftovers import read_leftovers
-from trt_ext.networks.checkpoint import open_checkpoint
+from trt_ext.models.unet.checkpoint import open_checkpoint
+from trt_ext.onnx_import.ranges import check_profiles
 from trt_ext.swap import verdicts
 from trt_ext.webui import routes
 from trt_ext.webui.service import Service

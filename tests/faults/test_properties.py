@@ -21,17 +21,17 @@ from trt_ext.cli.onnx_file import arguments
 from trt_ext.engines import cache as cache_module
 from trt_ext.engines.archive import writing
 from trt_ext.engines.cache import EngineCache
-from trt_ext.engines.foreign.ranges import check_profiles
 from trt_ext.engines.profile import LIMITS, Profile, Range, Shape, shown
 from trt_ext.engines.program import Program, Step, TensorSpec
 from trt_ext.engines.toolchain import Toolchain
 from trt_ext.errors import CacheError, MigrationError, ModelError, ProfileError
 from trt_ext.migration.leftovers import read_leftovers
 from trt_ext.migration.offers import make_offers
-from trt_ext.networks import naming
-from trt_ext.networks.checkpoint import open_checkpoint
-from trt_ext.networks.live import recognise_module
-from trt_ext.networks.recognise import recognise
+from trt_ext.models.unet import naming
+from trt_ext.models.unet.checkpoint import open_checkpoint
+from trt_ext.models.unet.live import recognise_module
+from trt_ext.models.unet.recognise import recognise
+from trt_ext.onnx_import.ranges import check_profiles
 from trt_ext.swap import router, verdicts
 from trt_ext.swap.call import Call
 from trt_ext.swap.check import Verdict

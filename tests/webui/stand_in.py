@@ -119,8 +119,8 @@ class StandIn:
 def _load(path):
     from diffusers import UNet2DConditionModel
 
-    from trt_ext.networks import naming
-    from trt_ext.networks.checkpoint import open_checkpoint
+    from trt_ext.models.unet import naming
+    from trt_ext.models.unet.checkpoint import open_checkpoint
 
     class UNet(UNet2DConditionModel):
         input_blocks = ()

@@ -14,7 +14,7 @@ from trt_ext.cli.pytorch import placement
 from trt_ext.engines.cache import EngineCache
 from trt_ext.engines.profile import Profile, Shape
 from trt_ext.engines.toolchain import Toolchain
-from trt_ext.networks.live_pictures import recognise_upscaler
+from trt_ext.models.live_pictures import recognise_upscaler
 from trt_ext.swap import router, verdicts
 from trt_ext.swap.reasons import Reason, Why
 from trt_ext.swap.weights import HostWeights

@@ -23,9 +23,9 @@ from ..engines.cache import EngineCache
 from ..engines.profile import Profile, Range, Shape
 from ..engines.toolchain import REFERENCE, Toolchain
 from ..errors import EngineError
-from ..networks.architecture import in_fp8
-from ..networks.checkpoint import Checkpoint, open_checkpoint
-from ..networks.recognise import family
+from ..models.architecture import in_fp8
+from ..models.unet.checkpoint import Checkpoint, open_checkpoint
+from ..models.unet.recognise import family
 from ..runtime.gpu import gpu
 from ..swap import fp8
 from ..swap.call import relative_error

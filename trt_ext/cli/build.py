@@ -8,8 +8,8 @@ from ..engines.cache import EngineCache, Entry, Weights
 from ..engines.profile import Profile
 from ..engines.progress_bar import ProgressBar
 from ..engines.toolchain import Toolchain
-from ..networks.checkpoint import Checkpoint, open_checkpoint
-from ..networks.recognise import family
+from ..models.unet.checkpoint import Checkpoint, open_checkpoint
+from ..models.unet.recognise import family
 from . import options
 from .listing import describe
 from .report import Report

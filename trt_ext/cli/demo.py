@@ -15,7 +15,7 @@ from ..engines.profile import Profile, Shape
 from ..engines.progress_bar import ProgressBar
 from ..engines.toolchain import REFERENCE, Toolchain, chosen_runner
 from ..hosts.diffusers import Acceleration
-from ..networks.live import recognise_module
+from ..models.unet.live import recognise_module
 from ..runtime.extras import require
 from ..swap.call import TOLERANCE, relative_error
 from .listing import describe

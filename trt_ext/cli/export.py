@@ -6,7 +6,7 @@ import argparse
 from functools import partial
 
 from ..engines.progress_bar import ProgressBar
-from ..networks.checkpoint import open_checkpoint
+from ..models.unet.checkpoint import open_checkpoint
 from . import options
 from .report import Report
 
@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Report:
     checkpoint = open_checkpoint(args.model)
-    from ..networks.export import export_onnx  # imports torch, which a bad model should not wait for
+    from ..models.unet.export import export_onnx  # imports torch, which a bad model should not wait for
 
     with ProgressBar() as bar:
         files = export_onnx(checkpoint, args.output, _DTYPES[args.precision], partial(bar.progress, "export"))

@@ -14,8 +14,8 @@ from ..engines.toolchain import REFERENCE, chosen_runner
 from ..errors import ModelError
 from ..files import replacing
 from ..hosts.diffusers import accelerate
-from ..networks.checkpoint import Checkpoint, open_checkpoint
-from ..networks.recognise import family
+from ..models.unet.checkpoint import Checkpoint, open_checkpoint
+from ..models.unet.recognise import family
 from ..runtime.extras import require
 from ..swap.step_caching import StepCaching
 from . import options

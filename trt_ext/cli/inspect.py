@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import argparse
 
-from ..networks.checkpoint import open_checkpoint
-from ..networks.recognise import family
+from ..models.unet.checkpoint import open_checkpoint
+from ..models.unet.recognise import family
 from . import options
 from .report import Report
 

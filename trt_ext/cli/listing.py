@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from ..engines.cache import EngineCache, Entry, Weights
-from ..engines.foreign.source import read_source
-from ..engines.onnx_cache import OnnxCache, OnnxEntry
 from ..engines.profile import Profile, shown
 from ..engines.program import Corners
 from ..engines.toolchain import REFERENCE, Toolchain
-from ..networks.checkpoint import open_checkpoint
+from ..models.unet.checkpoint import open_checkpoint
+from ..onnx_import.cache import OnnxCache, OnnxEntry
+from ..onnx_import.source import read_source
 from . import options
 from .report import Report, table
 

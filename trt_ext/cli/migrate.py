@@ -14,8 +14,8 @@ from ..engines.toolchain import Toolchain
 from ..errors import MigrationError, UnavailableError
 from ..migration.leftovers import ENGINES_FOLDER, INDEX, Leftovers, read_leftovers
 from ..migration.offers import Offer, make_offers
-from ..networks.checkpoint import open_checkpoint
-from ..networks.recognise import family
+from ..models.unet.checkpoint import open_checkpoint
+from ..models.unet.recognise import family
 from ..runtime.overrides import saved_settings, unquote
 from ..webui import settings
 from . import options

@@ -14,9 +14,9 @@ from ..engines.profile import Shape
 from ..engines.toolchain import REFERENCE
 from ..errors import ModelError, UnavailableError
 from ..hosts.diffusers import vector
-from ..networks import naming
-from ..networks.checkpoint import Checkpoint
-from ..networks.diffusers_config import config_for
+from ..models.unet import naming
+from ..models.unet.checkpoint import Checkpoint
+from ..models.unet.diffusers_config import config_for
 from ..runtime.extras import require
 
 

@@ -9,8 +9,8 @@ from ..engines.cache import EngineCache, Entry, Weights
 from ..engines.profile import Profile, Shape
 from ..engines.toolchain import Toolchain
 from ..errors import ModelError
-from ..networks.checkpoint import open_checkpoint
-from ..networks.recognise import family
+from ..models.unet.checkpoint import open_checkpoint
+from ..models.unet.recognise import family
 from ..swap.call import relative_error
 from ..utilities import Engine
 from . import build, options

@@ -23,10 +23,10 @@ from filelock import FileLock, Timeout
 
 from ..errors import CacheError, EngineError, NewerError, ProfileError, drop_frames
 from ..files import MALFORMED, read_json, replacing, sealed, unsealed
-from ..networks.architecture import Design, with_features
-from ..networks.checkpoint import Checkpoint
-from ..networks.features import Features, purpose
-from ..networks.recognise import family
+from ..models.architecture import Design, with_features
+from ..models.features import Features, purpose
+from ..models.unet.checkpoint import Checkpoint
+from ..models.unet.recognise import family
 from .archive import ID, EngineFile
 from .jobs import WORK_PREFIX, Control, Progress, run_build
 from .profile import Profile, Range

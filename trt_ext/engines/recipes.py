@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 from onnx import numpy_helper
 
-from ..networks import pieces
-from ..networks.architecture import Design
-from ..networks.graph import ATTENTION, Dim, Graph
-from ..networks.graphs import graph_of
-from ..networks.onnx_file import to_model
+from ..graph import pieces
+from ..graph.nodes import ATTENTION, Dim, Graph
+from ..graph.onnx_file import to_model
+from ..models.architecture import Design
+from ..models.table import graph_of
 from ..runtime.flavours import flavour
 from ..runtime.gpu import gpu
 from . import archive

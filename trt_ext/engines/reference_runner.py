@@ -17,7 +17,7 @@ from .program import Program, Sizes
 
 class ReferenceRunner:
     device = torch.device("cpu")
-    is_worn = False
+    needs_reload = False
 
     def __init__(self, file: EngineFile, program: Program) -> None:
         ort = require("onnxruntime", "The reference runner")

@@ -8,18 +8,17 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from ..errors import UnavailableError
+from ..errors import LoadError, UnavailableError
 from ..runtime.flavours import flavour
 from ..runtime.gpu import gpu
 from . import memory, twins
 from .archive import EngineFile
-from .foreign_plans import describe
 from .plans import Context, Loader
 from .program import Program, Sizes
 from .tensorrt_session import TensorRtSession
 
-_WORN_CONTEXTS = 300  # about five sizes of a dynamic UNet, and 1.7 GiB of RAM
-_WORN_SIZES = 4  # for an engine of very many pieces, such as a baked one
+_CONTEXTS_BEFORE_RELOAD = 300  # about five sizes of a dynamic UNet, and 1.7 GiB of RAM
+_SIZES_BEFORE_RELOAD = 4  # for an engine of very many pieces, such as a baked one
 
 
 class TensorRtRunner:
@@ -39,14 +38,14 @@ class TensorRtRunner:
             memory.leave_room_for_driver(device)
             self.loader = Loader(file, card, memory.allocator(flavour().trt, device))
             self.plans = [self.loader.load(piece) for piece in file.pieces()]
-        self.program = file.program or describe(self.plans[0])
+        self.program = self._program_of(file)
         self.choices = twins.Choices(file.path, card.name)
         self.held = {key: torch.tensor(value, device=device) for key, value in file.held().items()}
 
     @property
-    def is_worn(self) -> bool:
+    def needs_reload(self) -> bool:
         """TensorRT keeps some MiB of RAM for each context that it has made, until the engine is unloaded."""
-        return self._contexts_made >= max(_WORN_CONTEXTS, _WORN_SIZES * len(self.plans))
+        return self._contexts_made >= max(_CONTEXTS_BEFORE_RELOAD, _SIZES_BEFORE_RELOAD * len(self.plans))
 
     def activate(self) -> None:
         with torch.cuda.device(self.device):
@@ -62,6 +61,11 @@ class TensorRtRunner:
             return self._spare.pop(piece)
         self._contexts_made += 1
         return self.loader.create_context(self.plans[piece])
+
+    def _program_of(self, file: EngineFile) -> Program:
+        if file.program is None:
+            raise LoadError(f"{file.path} is a bare plan, not an engine of ours. Open it with `Engine`.")
+        return file.program
 
     def _context_for(self, piece: int, shapes: Mapping[str, Sizes]) -> Context:
         """Sessions share one where a piece's shapes are equal, so another prompt length needs few new ones."""

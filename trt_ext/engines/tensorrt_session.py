@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..errors import BindError, RunError
-from ..networks import fp8
+from ..models.unet import fp8
 from ..runtime.flavours import flavour
 from . import memory, twins
 from .binding import Binding, is_plain

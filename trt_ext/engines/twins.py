@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..networks import fp8
-from ..networks.graph import ATTENTION, FP8_PRODUCT, PRODUCT
+from ..graph.nodes import ATTENTION, FP8_PRODUCT, PRODUCT
+from ..models.unet import fp8
 from . import archive
 from .memory import Pool
 

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..networks import features
-from ..networks.architecture import Architecture
+from ..models import features
+from ..models.architecture import Architecture
 from ..swap.additions import Additions, FreeU, pack_image_prompt
 from ..swap.reasons import unusable
 

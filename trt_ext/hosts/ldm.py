@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from ..networks.architecture import Architecture
-from ..networks.controlnet import GUIDE
+from ..models.architecture import Architecture
+from ..models.controlnet import GUIDE
 from ..swap.additions import Additions
 from ..swap.call import Call
 from ..swap.reasons import Reason, unusable

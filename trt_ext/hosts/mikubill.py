@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from ..networks import features
+from ..models import features
 from ..swap.additions import Additions, pack_image_prompt
 from ..swap.call import Call
 from ..swap.reasons import unusable

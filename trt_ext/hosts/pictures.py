@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..networks import upscaler, vae
-from ..networks.architecture import Upscaler, Vae
-from ..networks.live_pictures import recognise_upscaler, recognise_vae
+from ..models import upscaler, vae
+from ..models.architecture import Upscaler, Vae
+from ..models.live_pictures import recognise_upscaler, recognise_vae
 from ..swap.picture_call import PictureCall
 from ..swap.reasons import Reason, Refused, Why, unusable
 from ..swap.watch import Rules, is_original

@@ -12,7 +12,7 @@ from ..engines.cache import Entry
 from ..engines.profile import Profile
 from ..engines.toolchain import Toolchain
 from ..errors import ModelError
-from ..networks.architecture import Architecture
+from ..models.architecture import Architecture
 from .leftovers import OldEngine
 from .stock import stock_architecture
 

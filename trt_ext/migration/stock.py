@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..networks.architecture import Architecture, Block, Layer
+from ..models.architecture import Architecture, Block, Layer
 
 # By the width of the prompt: each level's channels and transformer depth, the middle's depth, and the width of `y`.
 _LAYOUTS = {

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..networks import features
-from ..networks.architecture import Architecture, with_features
+from ..models import features
+from ..models.architecture import Architecture, with_features
 from .reasons import unusable
 
 

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from ..engines.profile import Shape
-from ..networks.architecture import Design
-from ..networks.graphs import interface_of
+from ..models.architecture import Design
+from ..models.table import interface_of
 from .reasons import unusable
 
 # In fp16, sound engines differ from PyTorch by about 0.01, and the wrong ones seen by 0.04 or more.

@@ -53,7 +53,7 @@ class Execution:
         engine = self._engines.use(entry, call.sample.device)
         results = engine.outputs_of(part or engine.program, call.inputs | more, weights)
         if self._tight is None:
-            self._tight = is_tight(engine.tensors["sample"].device)
+            self._tight = is_tight(engine.device)
         if self._tight:  # torch mostly gives the same block back, so the CUDA graph stays valid
             engine.release_memory()
         return results

@@ -1,4 +1,4 @@
-"""The weights of an FP8 engine: calibrating their balances, and rounding them. `networks/fp8.py` has the graph."""
+"""The weights of an FP8 engine: calibrating their balances, and rounding them. `models/unet/fp8.py` has the graph."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from torch import Tensor
 from ..engines import memory
 from ..engines.fingerprint import fingerprint
 from ..engines.toolchain import REFERENCE
-from ..networks import fp8
-from ..networks.architecture import Architecture
-from ..networks.graphs import interface_of
+from ..models.architecture import Architecture
+from ..models.table import interface_of
+from ..models.unet import fp8
 from ..runtime.gpu import gpu
 from .call import Call
 from .reasons import Reason, Refused, Why

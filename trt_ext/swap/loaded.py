@@ -6,7 +6,9 @@ from collections.abc import Callable
 
 import torch
 
+from ..engines.archive import EngineFile
 from ..engines.cache import EngineCache, Entry
+from ..engines.loaded import open_runner
 from ..errors import DamagedError
 from .engine import SwapEngine
 from .reasons import Reason, Refused, Why
@@ -23,14 +25,13 @@ class LoadedEngines(dict[Entry, SwapEngine]):
 
     def use(self, entry: Entry, device: torch.device) -> SwapEngine:
         engine = self.pop(entry, None)
-        if engine is None or not engine.is_loaded:
+        if engine is None:
             if entry.fingerprint and not room_for(entry.bytes, device):
                 raise Refused(Reason(Why.NO_MEMORY, f"Engine {entry.id} takes {entry.bytes / 2**30:.1f} GiB."))
             if len(self) >= _KEPT:
-                self.pop(next(iter(self))).reset()
-            engine = SwapEngine(entry.path)
+                self.pop(next(iter(self))).close()
             try:
-                engine.load(device)
+                engine = SwapEngine(lambda: open_runner(EngineFile(entry.path), device), reloads=True)
             except DamagedError:
                 self._cache.damaged.add(entry)
                 raise
@@ -39,4 +40,4 @@ class LoadedEngines(dict[Entry, SwapEngine]):
 
     def unload(self, unwanted: Callable[[Entry], bool]) -> None:
         for entry in list(filter(unwanted, self)):
-            self.pop(entry).reset()
+            self.pop(entry).close()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..engines.profile import PIXELS_PER_LATENT, Shape
-from ..networks.architecture import Design, Upscaler, Vae
+from ..models.architecture import Design, Upscaler, Vae
 from .call import TOLERANCE, relative_error
 from .reasons import unusable
 

@@ -14,8 +14,8 @@ from ..engines.cache import EngineCache, Entry
 from ..engines.profile import Shape
 from ..engines.toolchain import REFERENCE, Toolchain
 from ..errors import TrtExtError
-from ..networks.architecture import Design, in_fp8
-from ..networks.features import purpose
+from ..models.architecture import Design, in_fp8
+from ..models.features import purpose
 from ..runtime.gpu import gpu
 from . import fp8
 from .call import Call, Result, computing_dtype

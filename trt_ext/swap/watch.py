@@ -11,10 +11,10 @@ from torch.nn import Module
 from torch.nn.modules import module as torch_modules
 
 from ..errors import ModelError
-from ..networks.architecture import Architecture, with_features
-from ..networks.features import Features
-from ..networks.live import recognise_module
-from ..networks.live_pictures import Live
+from ..models.architecture import Architecture, with_features
+from ..models.features import Features
+from ..models.live_pictures import Live
+from ..models.unet.live import recognise_module
 from .reasons import Reason, Why
 from .weights import Derivation, Network
 

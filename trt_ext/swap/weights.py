@@ -13,7 +13,7 @@ from torch import Tensor
 from ..engines import memory
 from ..engines.binding import Binding, Overlay, is_plain
 from ..engines.fingerprint import fingerprint
-from ..networks.architecture import AnyDesign
+from ..models.architecture import AnyDesign
 from . import fp8
 from .call import Call
 from .check import AnyCall

@@ -9,7 +9,7 @@ from typing import Any
 from torch.nn import Module
 
 from ..hosts.ldm import Adapter, Forward, Run, controlnet_arguments, extras_of, unet_arguments
-from ..networks.architecture import Architecture, in_fp8
+from ..models.architecture import Architecture, in_fp8
 from ..swap.call import Call, Result
 from ..swap.check import AnyCall
 from ..swap.hook import Hook

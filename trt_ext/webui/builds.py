@@ -16,7 +16,7 @@ from ..engines.jobs import Control
 from ..engines.profile import Profile
 from ..engines.toolchain import Toolchain
 from ..errors import BuildCancelled, TrtExtError
-from ..networks.architecture import Design
+from ..models.architecture import Design
 
 _POLL_SECONDS = 1.0
 _KEPT = 20  # finished builds, for the tab to show

@@ -16,11 +16,11 @@ from ..engines.cache import Entry, Weights
 from ..engines.profile import LIMITS, Profile
 from ..engines.toolchain import Toolchain
 from ..errors import CacheError, ModelError
-from ..networks.architecture import Architecture, with_features
-from ..networks.checkpoint import open_checkpoint
-from ..networks.export import export_onnx
-from ..networks.features import Features, purpose
-from ..networks.recognise import family
+from ..models.architecture import Architecture, with_features
+from ..models.features import Features, purpose
+from ..models.unet.checkpoint import open_checkpoint
+from ..models.unet.export import export_onnx
+from ..models.unet.recognise import family
 from ..swap import verdicts
 from ..swap.fp8 import refusal
 from ..swap.reasons import Reason

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..migration.leftovers import ENGINES_FOLDER, Leftovers, read_leftovers
 from ..migration.offers import Offer, make_offers
-from ..networks.recognise import family
+from ..models.unet.recognise import family
 from . import units
 from .builds import Build, Urgency
 from .catalogue import Listed

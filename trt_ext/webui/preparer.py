@@ -13,8 +13,8 @@ from ..engines.cache import EngineCache, Entry
 from ..engines.profile import LIMITS, Profile, Shape
 from ..engines.toolchain import REFERENCE, Toolchain, chosen_runner
 from ..errors import CacheError
-from ..networks.architecture import Design
-from ..networks.recognise import family
+from ..models.architecture import Design
+from ..models.unet.recognise import family
 from ..swap.reasons import Reason, Why
 from . import settings
 from .builds import Build, BuildQueue, Urgency

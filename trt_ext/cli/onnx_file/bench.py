@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from ...engines.foreign.source import read_source
 from ...engines.toolchain import REFERENCE
 from ...errors import RunError, UnavailableError
+from ...onnx_import.source import read_source
 from ...runtime.gpu import gpu
 from .. import options
 from ..report import Report, table

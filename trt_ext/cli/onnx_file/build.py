@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from ...engines.foreign.source import read_source
+from ...onnx_import.source import read_source
 from ..listing import describe_onnx
 from ..report import Report
 from . import arguments, engines

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ...engines.foreign.ranges import check_profiles
-from ...engines.foreign.signature import check_types
-from ...engines.foreign.source import Source
-from ...engines.onnx_cache import OnnxCache, OnnxEntry
-from ...engines.onnx_recipe import Options
 from ...engines.program import Sizes, TensorInfo
 from ...engines.progress_bar import ProgressBar
 from ...engines.toolchain import Toolchain
 from ...errors import BindError, ProfileError
+from ...onnx_import.cache import OnnxCache, OnnxEntry
+from ...onnx_import.ranges import check_profiles
+from ...onnx_import.recipe import Options
+from ...onnx_import.signature import check_types
+from ...onnx_import.source import Source
 from ..report import table
 from . import arguments
 

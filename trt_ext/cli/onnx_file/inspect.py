@@ -5,11 +5,11 @@ from __future__ import annotations
 import argparse
 from collections import Counter
 
-from ...engines.foreign.editor import operator
-from ...engines.foreign.ranges import check_profiles
-from ...engines.foreign.signature import largest_outputs, outputs_of
-from ...engines.foreign.source import nodes, parameters, read_source
 from ...engines.program import TensorInfo
+from ...onnx_import.editor import operator
+from ...onnx_import.ranges import check_profiles
+from ...onnx_import.signature import largest_outputs, outputs_of
+from ...onnx_import.source import nodes, parameters, read_source
 from ..report import Report
 from . import arguments, engines
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ...engines.foreign.source import Source
 from ...errors import RunError, UnavailableError
+from ...onnx_import.source import Source
 from ...runtime.extras import require
 from .engines import Feed
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ...engines.foreign.source import read_source
 from ...errors import BindError, SaveError
 from ...files import replacing
+from ...onnx_import.source import read_source
 from .. import options
 from ..report import Report
 from . import arguments, engines

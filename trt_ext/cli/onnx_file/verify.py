@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from ...engines.foreign.source import Source, graphs, read_source
-from ...engines.onnx_cache import OnnxEntry
 from ...engines.toolchain import REFERENCE, Toolchain
+from ...onnx_import.cache import OnnxEntry
+from ...onnx_import.source import Source, graphs, read_source
 from ...runtime.extras import require
 from ..report import Report, table
 from . import arguments, engines

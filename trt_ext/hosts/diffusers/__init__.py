@@ -10,7 +10,7 @@ from torch.nn import Module
 from ...engines.cache import EngineCache
 from ...engines.toolchain import chosen_runner
 from ...errors import ModelError, SettingError
-from ...networks.live import recognise_module
+from ...models.unet.live import recognise_module
 from ...swap.step_caching import StepCaching
 from .calls import ControlNetCalls, UNetCalls, vector
 from .rules import ASIDE

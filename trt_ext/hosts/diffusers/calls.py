@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...networks import features
-from ...networks.architecture import Architecture
-from ...networks.controlnet import GUIDE
+from ...models import features
+from ...models.architecture import Architecture
+from ...models.controlnet import GUIDE
 from ...swap.additions import Additions, FreeU, pack_image_prompt
 from ...swap.call import Call, Result
 from ...swap.reasons import unusable

@@ -15,7 +15,7 @@ from ...engines.cache import EngineCache, Entry, Weights
 from ...engines.profile import Profile, Shape
 from ...engines.progress_bar import ProgressBar
 from ...errors import TrtExtError
-from ...networks.architecture import Design
+from ...models.architecture import Design
 from ...swap.check import AnyCall
 from ...swap.hook import Hook
 from ...swap.reasons import Reason, Refused, Why

@@ -1,0 +1,143 @@
+"""An engine in memory. `Engine` wraps one, and the swap runs on one."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from ..errors import BindError, LoadError, RunError, drop_frames
+from .archive import EngineFile
+from .binding import Binding
+from .program import Program, Sizes
+from .reference_runner import ReferenceRunner
+from .tensorrt_runner import TensorRtRunner
+from .toolchain import REFERENCE
+
+_KEPT_SHAPES = 16  # for each, the contexts and the CUDA graph stay ready
+
+Runner = TensorRtRunner | ReferenceRunner
+
+
+class Session(Protocol):
+    """Runs a program at one set of input shapes."""
+
+    tensors: dict[str, Tensor]
+
+    def run(self, inputs: Mapping[str, Tensor], weights: Binding, as_graph: bool) -> dict[str, Tensor]: ...
+
+    def close(self) -> None: ...
+
+
+def open_runner(file: EngineFile, device: torch.device) -> Runner:
+    """Loads the engine of one of our own networks, or any engine that was built for the reference runner."""
+    if file.program and file.program.runner == REFERENCE:
+        return ReferenceRunner(file, file.program)
+    return TensorRtRunner(file, device)
+
+
+class LoadedEngine:
+    """A runner and its sessions. Threads take turns, and each gets outputs of its own."""
+
+    def __init__(self, load: Callable[[], Runner], reloads: bool = False) -> None:
+        """With `reloads`, `load` is called again once TensorRT keeps too much RAM for the shapes that it has met."""
+        self._load, self._reloads, self._lock = load, reloads, threading.RLock()
+        self._sessions: dict[object, Session] = {}  # the longest unused comes first
+        self._checked_layout: object = None
+        self._runner: Runner | None = None
+        self.program, self.device = self.runner.program, self.runner.device
+
+    @property
+    def runner(self) -> Runner:
+        """Loads the engine again if the last try has failed."""
+        if self._runner is None:
+            with section("load"):
+                self._runner = self._load()
+        return self._runner
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        """The buffers of the latest shapes."""
+        return next((session.tensors for session in reversed(self._sessions.values())), {})
+
+    def prepare(self, shapes: Mapping[str, Sizes]) -> None:
+        with self._lock, section("allocate_buffers"):
+            self._session(self.program, shapes)
+
+    def run(
+        self, feed: Mapping[str, Tensor], weights: Binding, as_graph: bool = True, part: Program | None = None
+    ) -> dict[str, Tensor]:
+        """Runs the engine's program, or a `part` of it. Raises `BindError` for an input that it does not take."""
+        program = part or self.program
+        if unknown := feed.keys() - program.inputs.keys() - self.program.inputs.keys():
+            raise BindError(f"This engine has no input {min(unknown)!r}. Its inputs are {', '.join(program.inputs)}.")
+        if missing := [name for name in program.inputs if name not in feed]:
+            raise BindError(f"The input {missing[0]} is missing. Give all of {', '.join(program.inputs)}.")
+        inputs = {name: feed[name] for name in program.inputs}
+        with self._lock, section("infer"):
+            self._check_weights(weights)
+            session = self._session(program, {name: tuple(value.shape) for name, value in inputs.items()})
+            return session.run(inputs, weights, as_graph)
+
+    def release_memory(self) -> None:
+        """Gives the temporary memory back to torch. The next run takes it again."""
+        with self._lock:
+            if self._runner:
+                self._runner.release()
+
+    def close(self) -> None:
+        """Unloads the engine, once the GPU has finished with it."""
+        with self._lock:
+            while self._sessions:
+                self._sessions.popitem()[1].close()
+            self.release_memory()
+            self._runner = None
+
+    def _session(self, program: Program, shapes: Mapping[str, Sizes]) -> Session:
+        key = *shapes.items(), *program.outputs
+        session = self._sessions.pop(key, None)
+        if session is None:
+            if program is self.program:
+                program.check_shapes(shapes)
+            if self._reloads and self.runner.needs_reload:
+                self.close()
+            if len(self._sessions) >= _KEPT_SHAPES:
+                self._sessions.pop(next(iter(self._sessions))).close()
+            session = self.runner.session(program, shapes)
+        self._sessions[key] = session
+        return session
+
+    def _check_weights(self, binding: Binding) -> None:
+        if binding.layout != self._checked_layout:
+            _check_weights(self.program, binding)
+        self._checked_layout = binding.layout  # the same objects compare at once
+
+
+def _check_weights(program: Program, binding: Binding) -> None:
+    if extra := binding.keys() - program.weights.keys():
+        raise BindError(f"This engine takes no weight {min(extra)}: it is baked, or for another architecture.")
+    for key, spec in program.weights.items():
+        if key not in binding:
+            raise BindError(f"The weight {key} is missing. A shared engine needs all its weights at each call.")
+        if binding[key].shape != spec.opt:
+            raise BindError(
+                f"The weight {key} has shape {tuple(binding[key].shape)}, not {spec.opt}. "
+                "Build an engine for this architecture."
+            )
+
+
+@contextmanager
+def section(name: str) -> Iterator[None]:
+    """An NVTX range. Buffers made in it are ordinary tensors, so that calls in and out of inference mode can mix."""
+    nvtx: Any = torch.cuda.nvtx.range(f"trt_ext.{name}") if torch.cuda.is_available() else nullcontext()
+    with nvtx, torch.inference_mode(False), torch.no_grad():
+        try:
+            yield
+        except torch.cuda.OutOfMemoryError as error:
+            kind = LoadError if name in ("load", "activate") else RunError
+            drop_frames(error)
+            raise kind("The GPU has no memory left for the engine. Free some, or use a smaller size.") from error

@@ -1,0 +1,1 @@
+"""Nodes, layers, cutting into pieces, and ONNX. Knows no model."""

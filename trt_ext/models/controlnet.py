@@ -1,0 +1,35 @@
+"""A ControlNet as a graph: a UNet's encoder, with a 1x1 convolution on each skip and on the middle."""
+
+from __future__ import annotations
+
+from ..graph import layers as nn
+from ..graph.maps import BATCH, Map
+from ..graph.nodes import Dim, Graph
+from . import features
+from .architecture import Architecture
+from .unet.blocks import Blocks
+
+GUIDE = "guide"  # the control picture after the hint block, which has many variants and stays with the host
+
+
+def controlnet_graph(architecture: Architecture, dtype: str) -> Graph:
+    """A UNet's inputs and `guide` -> a residual for each skip, then the middle's."""
+    return _ControlNet(architecture, Graph(dtype)).forward()
+
+
+class _ControlNet(Blocks):
+    def forward(self) -> Graph:
+        arch, g = self.arch, self.g
+        guide = g.input(GUIDE, (BATCH, arch.base_channels, Dim("height"), Dim("width")))
+        h = self.conv(self.sample, "input_blocks.0.0", arch.in_channels, arch.base_channels)
+        x = self.finish(g.op("Add", h, guide), arch.base_channels, level=0)
+        self.residual(features.skip_residual(0), x, "zero_convs.0.0")
+        for index, block in enumerate(arch.encoder, start=1):
+            x = self.block(block, x, [])
+            self.residual(features.skip_residual(index), x, f"zero_convs.{index}.0")
+        self.residual(features.MIDDLE_RESIDUAL, self.block(arch.middle, x, []), "middle_block_out.0")
+        return g
+
+    def residual(self, name: str, x: Map, key: str) -> None:
+        h = nn.pointwise(self.g, x.value, key, x.channels, x.channels)
+        self.g.output(name, nn.channels_first(self.g, h), x.torch_shape)

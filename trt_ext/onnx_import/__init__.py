@@ -1,0 +1,1 @@
+"""Other people's ONNX models: reading, rewriting, building and running them."""
