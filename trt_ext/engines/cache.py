@@ -109,6 +109,13 @@ class Entry:
             return self.path.stat().st_mtime
         return self.created
 
+    def fits(self, fingerprint: str) -> bool:
+        """Whether the engine computes with the weights that have this fingerprint. A shared engine fits all.
+
+        Release 0.1.0 stored only the first half of a fingerprint, so only that half is compared for its engines.
+        """
+        return fingerprint.startswith(self.fingerprint or "")
+
     def mark_used(self) -> None:
         with suppress(OSError):  # a read-only cache still serves
             os.utime(self.path)
@@ -157,7 +164,7 @@ class EngineCache:
     def serving(self, architecture: Design, weights: Weights) -> list[Entry]:
         """The engines for a checkpoint, stale ones included. Its weights are read only if a baked one might fit."""
         entries = [entry for entry in self.entries() if entry.plain == architecture.id]
-        return [e for e in entries if not e.fingerprint or e.fingerprint == weights.fingerprint(e.toolchain.dtype)]
+        return [e for e in entries if not e.fingerprint or e.fits(weights.fingerprint(e.toolchain.dtype))]
 
     def find(self, architecture: Design, profile: Profile, toolchain: Toolchain) -> Entry | None:
         """The shared engine with exactly this profile, if it has been built and is not known to be damaged."""

@@ -47,8 +47,8 @@ class Known:
 
     def is_served_by(self, entry: Entry) -> bool:
         """As far as is known without reading weights."""
-        baked = self.fingerprints.get(entry.toolchain.dtype)
-        return entry.plain == self.architecture.id and entry.fingerprint in (None, baked)
+        baked = self.fingerprints.get(entry.toolchain.dtype, "")
+        return entry.plain == self.architecture.id and entry.fits(baked)
 
 
 class Library:
