@@ -240,6 +240,7 @@ def test_something_else_is_refused():
 
 
 @pytest.mark.gpu
+@pytest.mark.whole_card
 def test_on_a_full_card_no_temporary_memory_is_held_between_calls(tmp_path, monkeypatch):
     unet, shape = tiny.unet(runner="tensorrt"), Shape(2, 64, 64, 77)
     tiny.engine_for(unet, tmp_path, Profile.fixed(shape), "tensorrt")
@@ -256,6 +257,7 @@ def test_on_a_full_card_no_temporary_memory_is_held_between_calls(tmp_path, monk
 
 
 @pytest.mark.gpu
+@pytest.mark.whole_card
 def test_on_a_full_card_the_graphs_memory_goes_back_after_a_pass(tmp_path, monkeypatch):
     unet, shape = tiny.unet(runner="tensorrt"), Shape(2, 64, 64, 77)
     tiny.engine_for(unet, tmp_path, Profile.fixed(shape), "tensorrt")

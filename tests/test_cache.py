@@ -89,6 +89,7 @@ def test_a_builder_whose_parent_is_killed_cleans_up(tmp_path):
     assert leftovers(tmp_path) == ["model"]
 
 
+@pytest.mark.child_process
 def test_two_who_ask_at_once_share_one_build(tmp_path):
     unet, recorders = tiny.unet(), [Recorder(), Recorder()]
     with ThreadPoolExecutor() as pool:

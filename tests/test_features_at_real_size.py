@@ -11,7 +11,7 @@ from trt_ext.cli.pytorch import Inputs
 from trt_ext.engines.profile import Shape
 from trt_ext.swap.call import relative_error
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.real_size]
 SHAPES = {"sd15": Shape(2, 64, 64, 77), "sdxl": Shape(2, 128, 128, 77)}
 RUNNER = "tensorrt"
 

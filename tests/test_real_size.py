@@ -12,7 +12,7 @@ from trt_ext.engines.profile import Profile, Shape
 from trt_ext.swap.call import relative_error
 from trt_ext.utilities import Engine
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.real_size]
 DEFAULTS = {"sd15": Profile.default("sd1"), "sdxl": Profile.default("sdxl")}
 
 

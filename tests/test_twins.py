@@ -47,6 +47,7 @@ def test_a_second_start_times_nothing_and_gives_the_same_bits(tmp_path, monkeypa
 
 
 @pytest.mark.gpu
+@pytest.mark.whole_card
 def test_a_choice_forced_by_a_full_card_is_not_kept(tmp_path):
     def short_of_memory():
         torch.empty(2**50, dtype=torch.uint8, device="cuda")

@@ -164,6 +164,7 @@ def test_tensorrt_builds_them_at_real_size(half, tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.real_size
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
 def test_at_real_size(dtype, common_cache):
     vae = tiny.vae(**REAL).requires_grad_(False).to("cuda", dtype)

@@ -22,6 +22,7 @@ from trt_ext.errors import BuildCancelled, BuildError, CacheError, SaveError
 from trt_ext.webui import settings
 from trt_ext.webui.service import Service
 
+pytestmark = pytest.mark.child_process
 on_posix = pytest.mark.skipif(sys.platform == "win32", reason="holds the GIL through libc")
 
 

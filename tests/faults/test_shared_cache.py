@@ -24,6 +24,8 @@ from trt_ext.webui import settings
 from trt_ext.webui.extension import INFOTEXT_KEY
 from trt_ext.webui.service import Service
 
+pytestmark = pytest.mark.child_process
+
 
 def test_two_processes_make_one_tensorrt_build(cache, tmp_path):
     tiny.unet().save_pretrained(tmp_path / "model")
