@@ -1,20 +1,51 @@
 import gc
+import itertools
 import json
 
 import pytest
+import shortcuts
 import torch
 
 from trt_ext.cli import main
+from trt_ext.engines import jobs
+from trt_ext.runtime import diagnosis
 
 GPU = pytest.mark.gpu
 torch.set_num_threads(1)  # the models are tiny, and spinning threads would starve the builds
+# These fixtures download, install or start something large, so the tests that use one of them share a worker.
+_COSTLY_FIXTURES = ("wheel_mirror", "browser", "started")
+_REAL_SIZE_BYTES = 16 * 2**30
 
 
+def pytest_xdist_auto_num_workers():
+    """With a GPU the tests run one at a time, unless a number is given, since some need the whole card."""
+    return 0 if torch.cuda.is_available() else None
+
+
+@pytest.hookimpl(tryfirst=True)  # xdist reads the groups in the same hook
 def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+    for item in items:
+        if fixture := next((name for name in _COSTLY_FIXTURES if name in item.fixturenames), None):
+            item.add_marker(pytest.mark.xdist_group(fixture))
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+    if torch.cuda.is_available():
+        at_once = max(torch.cuda.get_device_properties(0).total_memory // _REAL_SIZE_BYTES, 1)
+        large = [item for item in items if item.get_closest_marker("real_size")]
+        for item, group in zip(large, itertools.cycle(range(at_once))):
+            item.add_marker(pytest.mark.xdist_group(f"real_size_{group}"))
+
+
+def pytest_collection_finish():
+    """Spares every later garbage collection the walk through the objects that importing has made."""
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def _shortcuts(request, monkeypatch):
+    if not request.node.get_closest_marker("child_process"):
+        monkeypatch.setattr(jobs, "_supervise", shortcuts.supervise)
+    monkeypatch.setattr(diagnosis, "probe", shortcuts.probe)
 
 
 @pytest.fixture(autouse=True)

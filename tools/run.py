@@ -15,6 +15,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 _CORE = "accelerate cache engine fp8 graph onnx_engine presumption recognise router step_caching vae"
 CORE = [f"tests/test_{name}.py" for name in _CORE.split()]
+PYTEST = ["pytest", "--numprocesses=logical", "--maxprocesses=8"]  # a later -n0 gives one process, for a debugger
 
 
 def install(extra: str, folder: str = ".venv", pins: str = "constraints.txt") -> str:
@@ -42,11 +43,11 @@ def main(words: list[str]) -> int:
         if sys.version_info[:2] != (3, 10):
             sys.exit("The oldest pins have wheels only for Python 3.10. Run this with that Python.")
         python = install("test-core", ".venv-oldest", "oldest.txt")
-        return subprocess.call([python, "-m", "pytest", *CORE, *words[1:]], cwd=ROOT)
+        return subprocess.call([python, "-m", *PYTEST, *CORE, *words[1:]], cwd=ROOT)
     if words[:1] != ["test"]:
         return subprocess.call([install("standalone"), "-m", "trt_ext", *words])
     python = install("test")
-    for check in (["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["pytest", *words[1:]]):
+    for check in (["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], [*PYTEST, *words[1:]]):
         if status := subprocess.call([python, "-m", *check], cwd=ROOT):
             return status
     return 0
