@@ -27,17 +27,13 @@ def main() -> None:
 
     from trt_ext.cli.pytorch import empty_unet  # only now, so that torch is no part of the memory above
     from trt_ext.hosts.diffusers.rules import rules_for
+    from trt_ext.models.table import UNET
     from trt_ext.models.unet.diffusers_config import config_for
     from trt_ext.swap.watch import Watch
-    from trt_ext.swap.weights import Network
+    from trt_ext.swap.weights import Weights
 
-    watch = Watch(empty_unet(config_for(architecture)), rules_for(lambda: 1))
-
-    def look() -> object:
-        network = watch.look()
-        assert isinstance(network, Network)
-        return network.layout
-
+    look = Weights(Watch(empty_unet(config_for(architecture)), UNET, rules_for([1.0])), on_gpu=True).look
+    print(f"The first inspection: {1000 * timeit.timeit(look, number=1):.0f} ms")
     print(f"The look at modules and addresses: {1000 * min(timeit.repeat(look, number=1, repeat=200)):.2f} ms at best")
 
 

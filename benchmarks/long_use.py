@@ -24,9 +24,10 @@ from trt_ext.engines.cache import EngineCache
 from trt_ext.engines.profile import Profile, Shape
 from trt_ext.engines.toolchain import Toolchain
 from trt_ext.hosts.diffusers import Acceleration
+from trt_ext.models.table import UNET
 from trt_ext.models.unet.checkpoint import open_checkpoint
 from trt_ext.models.unet.recognise import family
-from trt_ext.swap.call import TOLERANCE, relative_error
+from trt_ext.swap.call import relative_error
 
 _BY_PROCESS = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
 
@@ -93,7 +94,7 @@ def main() -> None:
     del inputs, expected
     after = memory_without(unet, device)
     print(json.dumps({**calls, "mib_before": before, "mib_along": along, "mib_after": after}, indent=1))
-    sys.exit(worst > TOLERANCE or swap.pytorch_calls > 0)
+    sys.exit(worst > UNET.tolerance or swap.pytorch_calls > 0)
 
 
 if __name__ == "__main__":

@@ -19,10 +19,15 @@ from trt_ext.cli.pytorch import placement
 from trt_ext.engines.cache import EngineCache, Entry
 from trt_ext.engines.profile import Profile
 from trt_ext.engines.toolchain import Toolchain
-from trt_ext.hosts import pictures
+from trt_ext.hosts.diffusers.rules import rules_for
+from trt_ext.hosts.pictures import PictureTranslator
+from trt_ext.models.table import MODELS
 from trt_ext.runtime.gpu import gpu
+from trt_ext.swap.check import error_of
+from trt_ext.swap.outcome import Ledger
+from trt_ext.swap.passes import Pass
+from trt_ext.swap.state import Options
 from trt_ext.swap.swap import Swap
-from trt_ext.swap.watch import Rules, Watch
 
 
 def milliseconds(work: Callable[[], Any], runs: int) -> list[float]:
@@ -40,21 +45,19 @@ def compare(network: str, module: Any, sample: Tensor, runs: int) -> dict[str, A
     device, dtype = placement(toolchain.runner, "This benchmark")
     exact = module.eval().to(device)(sample.to(device))
     module, sample = module.to(dtype), sample.to(device, dtype)
-    swap = Swap(cache, toolchain.runner, lambda: "benchmark", False, network)
-    swap.insist(True)
-    watch = Watch(module, pictures.rules_of(network, Rules(lambda module: None, lambda method: None)))
-    design = swap.look(watch).architecture
-    (call,) = pictures.calls_of(module, design, module.forward, [sample], {})
-    built = cache.build(design, Profile.fixed(call.shape), toolchain)
-
-    def on_engine() -> Any:
-        return swap.run(call, swap.look(watch), design)
-
-    eager, engine = milliseconds(call.on_pytorch, runs), milliseconds(on_engine, runs)
-    if not isinstance(swap.ledger.last, Entry):
-        return {"eager_ms": eager, "failure": str(swap.ledger.last)}
-    errors = {"eager_error": call.error(call.on_pytorch(), exact), "engine_error": call.error(on_engine(), exact)}
+    model, forward = MODELS[network], module.forward
+    translator = PictureTranslator(module, model, rules_for([1.0]))
+    call = translator.call_for(translator.new_watch().look(), forward, sample)
+    built = cache.build(call.design, Profile.fixed(call.shape), toolchain)
+    swap, ledger = Swap(cache, toolchain.runner, lambda: "benchmark"), Ledger(model)
+    eager = milliseconds(call.on_pytorch, runs)
+    with Pass(lambda *_: None) as running:
+        running.attach(translator, swap, ledger, Options(insist=True))
+        engine, result = milliseconds(lambda: module(sample), runs), module(sample)
     swap.close()
+    if ledger.last and not isinstance(ledger.last.ran, Entry):
+        return {"eager_ms": eager, "failure": str(ledger.last.ran)}
+    errors = {"eager_error": error_of(call, forward(sample), exact), "engine_error": error_of(call, result, exact)}
     times = {"eager_ms": eager, "engine_ms": engine, "speedup": eager[0] / engine[0], "build_s": built.build_seconds}
     return times | errors
 

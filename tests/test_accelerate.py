@@ -19,7 +19,7 @@ from trt_ext.engines import memory
 from trt_ext.engines.cache import EngineCache
 from trt_ext.engines.profile import Profile, Shape
 from trt_ext.errors import ModelError
-from trt_ext.swap import router, verdicts
+from trt_ext.swap import check, verdicts
 from trt_ext.swap.call import relative_error
 
 
@@ -125,7 +125,7 @@ PATCHES = {
     class_patch: "Conv2d._conv_forward is replaced by test_accelerate",
     setting("mid_block.resnets.0", "output_scale_factor", 2): "output_scale_factor = 2",
     setting("mid_block.resnets.0", "nonlinearity", torch.nn.Identity()): "Identity in place of SiLU",
-    setting("conv_out", "stride", (2, 2)): "stride (2, 2)",
+    setting("conv_out", "stride", (2, 2)): "stride = (2, 2)",
     hook: "conv_out has a hook",
     global_hook: "hook on every module",
     override: "conv_in has its forward replaced",
@@ -185,7 +185,7 @@ def test_a_baked_engine_serves_only_its_own_weights(unet, runner, tmp_path):
         assert torch.equal(assert_on_engine(swap, unet, runner), first)
 
 
-def test_a_wrong_engine_is_rejected_once_and_for_all(reference, tmp_path, monkeypatch):
+def test_a_wrong_engine_is_rejected_once_after_each_start(reference, tmp_path, monkeypatch):
     unet = tiny.unet()
     entry = tiny.engine_for(unet, tmp_path, baked=True)
     with zipfile.ZipFile(entry.path) as archive:
@@ -196,11 +196,14 @@ def test_a_wrong_engine_is_rejected_once_and_for_all(reference, tmp_path, monkey
         for name, content in members.items():
             archive.writestr(name, content)
     inputs = Inputs.random(unet, tiny.SHAPE)
-    for _ in range(2):
+    checks, compare = [], check.compare
+    monkeypatch.setattr(check, "compare", lambda *given: checks.append(1) or compare(*given))
+    for starts in (1, 2):
         with trt_ext.accelerate(unet, cache=tmp_path, build=False) as swap:
-            assert torch.equal(inputs.through(unet), on_pytorch(unet, inputs))
+            for _ in range(2):
+                assert torch.equal(inputs.through(unet), on_pytorch(unet, inputs))
         assert f"differs from PyTorch's. Engine {entry.id} is off by" in swap.reason
-        monkeypatch.setattr(router, "check", None)  # the second time, the verdict comes from the disk
+        assert len(checks) == starts
     assert [list(by_shape) for by_shape in verdicts.load(entry).values()] == [[tiny.SHAPE]]
 
 

@@ -196,19 +196,19 @@ def test_residuals_that_do_not_fit_are_left_to_diffusers(reference, tmp_path):
 
 
 def test_a_result_that_is_not_finite_is_made_again_on_pytorch(runner, common_cache, monkeypatch):
-    from trt_ext.swap.engine import SwapEngine
+    from trt_ext.engines.loaded import LoadedEngine
 
     unet = tiny.unet(runner=runner)
-    inputs, run = Inputs.random(unet, tiny.SHAPE), SwapEngine.outputs_of
+    inputs, run = Inputs.random(unet, tiny.SHAPE), LoadedEngine.run
     tiny.engine_for(unet, common_cache, runner=runner)
 
-    def overflow(engine, program, feed, weights):
-        return run(engine, program, feed | {"sample": feed["sample"] * torch.inf}, weights)
+    def overflow(engine, feed, weights, part):
+        return run(engine, feed | {"sample": feed["sample"] * torch.inf}, weights)
 
     with tiny.swapped(unet, common_cache, runner) as swap:
         first = assert_on_engine(swap, unet, runner)
         with monkeypatch.context() as patch:
-            patch.setattr(SwapEngine, "outputs_of", overflow)
+            patch.setattr(LoadedEngine, "run", overflow)
             assert torch.equal(inputs.through(unet), on_pytorch(unet, inputs))
         assert "was not finite" in swap.reason
         assert torch.equal(assert_on_engine(swap, unet, runner), first)

@@ -8,15 +8,14 @@ from types import SimpleNamespace
 import pytest
 import tiny
 import torch
-from torch.overrides import TorchFunctionMode
 
 from trt_ext.cli.pytorch import Inputs
+from trt_ext.engines.loaded import LoadedEngine
 from trt_ext.engines.reference_runner import ReferenceRunner, ReferenceSession
 from trt_ext.errors import RunError, TrtExtError
 from trt_ext.swap import setbacks
-from trt_ext.swap.engine import SwapEngine
 from trt_ext.swap.reasons import Why
-from trt_ext.swap.weights import HostWeights
+from trt_ext.swap.weights import Weights
 from trt_ext.utilities import Engine
 
 FULL = torch.cuda.OutOfMemoryError("CUDA out of memory")
@@ -41,7 +40,7 @@ def swap(unet, tmp_path):
     [
         (ReferenceRunner, "session", FULL, Why.NO_MEMORY),
         (ReferenceSession, "run", FULL, Why.NO_MEMORY),
-        (HostWeights, "for_shared_engine", FULL, Why.NO_MEMORY),
+        (Weights, "for_shared_engine", FULL, Why.NO_MEMORY),
         (ReferenceSession, "run", RuntimeError("CUDA error: operation failed during capture"), Why.FAILED),
     ],
 )
@@ -49,7 +48,7 @@ def test_pytorch_goes_on_and_only_the_next_job_tries_again(swap, unet, monkeypat
     inputs, tries, resets = Inputs.random(unet, tiny.SHAPE), [], []
     if checked:
         tiny.assert_on_engine(swap, unet, "onnxruntime")
-        next(iter(swap._swap._engines.values())).close()
+        next(iter(swap._swap._execution.engines.values())).close()
 
     def fail(*arguments):
         tries.append(1)
@@ -57,11 +56,11 @@ def test_pytorch_goes_on_and_only_the_next_job_tries_again(swap, unet, monkeypat
 
     with monkeypatch.context() as patch:
         patch.setattr(owner, method, fail)
-        patch.setattr(SwapEngine, "release_memory", lambda engine: resets.append(engine))
+        patch.setattr(LoadedEngine, "release_memory", lambda engine: resets.append(engine))
         for _ in range(3):
             assert torch.equal(inputs.through(unet), tiny.on_pytorch(unet, inputs))
-    assert (len(tries), swap.reason.startswith(why.value), swap._swap._engines) == (1, True, {})
-    assert resets or owner is HostWeights
+    assert (len(tries), swap.reason.startswith(why.value), swap._swap._execution.engines) == (1, True, {})
+    assert resets or owner is Weights
     swap._swap.refresh()
     tiny.assert_on_engine(swap, unet, "onnxruntime")
 
@@ -124,21 +123,16 @@ def test_the_memory_of_a_failed_call_is_free_at_once(unet, tmp_path, monkeypatch
 
 
 def test_an_error_that_poisons_cuda_asks_for_a_restart(swap, unet, monkeypatch, caplog):
-    class Card(TorchFunctionMode):
-        is_poisoned = False
-
-        def __torch_function__(self, function, types, args=(), kwargs=None):
-            if self.is_poisoned and function is not torch._C._set_grad_enabled and "__get__" not in repr(function):
-                raise ILLEGAL
-            return function(*args, **kwargs or {})
+    def refuse(*arguments, **options):
+        raise ILLEGAL
 
     def poison(*arguments):
-        Card.is_poisoned = True
+        monkeypatch.setattr(torch.Tensor, "item", refuse)
         raise ILLEGAL
 
     tiny.assert_on_engine(swap, unet, "onnxruntime")
     inputs = Inputs.random(unet, tiny.SHAPE)
     monkeypatch.setattr(ReferenceSession, "run", poison)
-    with pytest.raises(RunError, match=r"illegal memory access was encountered\), and .* Restart"), Card():
+    with pytest.raises(RunError, match=r"illegal memory access was encountered\), and .* Restart"):
         inputs.through(unet)
     assert "Restart" in caplog.text

@@ -49,7 +49,6 @@ def test_loras_of_any_number_and_strength_need_no_build_and_the_first_comes_back
 def test_an_unchanged_lora_is_merged_once_a_pass(unet, runner, common_cache, monkeypatch):
     merges, merge, inputs = [], rules._merged_weight, Inputs.random(unet, tiny.SHAPE)
     monkeypatch.setattr(rules, "_merged_weight", lambda layer, scale: merges.append(layer) or merge(layer, scale))
-    monkeypatch.setattr("trt_ext.swap.weights._PAUSE_SECONDS", 1e9)
     with tiny.swapped(unet, common_cache, runner) as swap:
         for step in range(4):
             inputs._replace(timesteps=inputs.timesteps - 50 * step).through(unet)

@@ -12,7 +12,7 @@ from trt_ext.engines import tensorrt_runner
 from trt_ext.engines.cache import EngineCache
 from trt_ext.engines.reference_runner import ReferenceRunner
 from trt_ext.hosts.diffusers import Acceleration
-from trt_ext.swap import loaded
+from trt_ext.swap import execution
 from trt_ext.swap.step_caching import StepCaching
 
 SIZES = [tiny.SHAPE._replace(height=height) for height in (8, 9, 11)]
@@ -21,17 +21,17 @@ SIZES = [tiny.SHAPE._replace(height=height) for height in (8, 9, 11)]
 @pytest.fixture
 def loads(monkeypatch):
     """A weak reference to each runner that was loaded. One size wears it out."""
-    runners, load = [], loaded.open_runner
+    runners, load = [], execution.open_runner
 
-    def noted(file, device):
-        runners.append(weakref.ref(runner := load(file, device)))
+    def noted(*given, **more):
+        runners.append(weakref.ref(runner := load(*given, **more)))
         return runner
 
     def session(runner, *arguments, own=ReferenceRunner.session):
         runner.needs_reload = True
         return own(runner, *arguments)
 
-    monkeypatch.setattr(loaded, "open_runner", noted)
+    monkeypatch.setattr(execution, "open_runner", noted)
     monkeypatch.setattr(ReferenceRunner, "session", session)
     monkeypatch.setattr(tensorrt_runner, "_CONTEXTS_BEFORE_RELOAD", 1)
     monkeypatch.setattr(tensorrt_runner, "_SIZES_BEFORE_RELOAD", 1)

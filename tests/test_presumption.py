@@ -6,8 +6,8 @@ import torch
 
 from trt_ext.cli.pytorch import Inputs
 from trt_ext.engines.cache import EngineCache
+from trt_ext.engines.loaded import LoadedEngine
 from trt_ext.hosts.diffusers import Acceleration
-from trt_ext.swap.engine import SwapEngine
 from trt_ext.swap.step_caching import StepCaching
 from trt_ext.swap.watch import Watch
 
@@ -33,15 +33,17 @@ def swap(unet, inputs, runner, common_cache):
 @pytest.fixture
 def events(swap, monkeypatch):
     seen = []
-    for owner, name in ((Watch, "look"), (SwapEngine, "outputs_of")):
+    for owner, name in ((Watch, "look"), (LoadedEngine, "run")):
         method = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *given, name=name, method=method: seen.append(name) or method(*given))
+        monkeypatch.setattr(
+            owner, name, lambda *given, name=name, method=method, **more: seen.append(name) or method(*given, **more)
+        )
     return seen
 
 
 def test_the_engine_starts_first(swap, unet, inputs, runner, events):
     tiny.assert_on_engine(swap, unet, runner, inputs=inputs)
-    assert events == ["outputs_of", "look"]
+    assert events == ["run", "look"]
 
 
 def test_a_new_hook_is_not_ignored(swap, unet, inputs):
@@ -72,4 +74,4 @@ def test_no_engine_starts_on_memory_that_may_be_gone(swap, unet, inputs, runner,
     torch.empty(2**26, device="cuda")
     torch.cuda.empty_cache()
     tiny.assert_on_engine(swap, unet, runner, inputs=inputs)
-    assert events == ["look", "outputs_of"]
+    assert events == ["look", "run"]

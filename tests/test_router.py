@@ -1,4 +1,4 @@
-"""The choice among engines, from stored verdicts."""
+"""The choice among engines, from stored times."""
 
 from dataclasses import replace
 
@@ -8,12 +8,12 @@ import torch
 
 from trt_ext.engines.profile import Profile
 from trt_ext.swap import verdicts
-from trt_ext.swap.call import Call
-from trt_ext.swap.check import Verdict
+from trt_ext.swap.check import Check, Comparisons
 from trt_ext.swap.reasons import Why
 from trt_ext.swap.router import choose
+from trt_ext.swap.verdicts import Verdict
 
-CALL = Call(torch.ones(2, 4, 8, 8), torch.ones(2), torch.ones(2, 77, 32), None, lambda sample, timesteps: 2 * sample)
+CALL = tiny.bare_call(tiny.SHAPE, lambda inputs: 2 * inputs["sample"])
 
 
 @pytest.fixture
@@ -22,16 +22,20 @@ def judged(common_cache, tmp_path):
 
     def make(name, error, engine_ms, profile=tiny.DYNAMIC):
         entry = replace(template, path=tmp_path / f"{name}.engine", profile=profile)
-        verdicts.store(entry, "card", tiny.SHAPE, Verdict(error, engine_ms, pytorch_ms=10))
+        verdicts.store(entry, "card", tiny.SHAPE, Verdict(error, engine_ms, pytorch_ms=10, tolerance=0.02))
         return entry
 
     return make
 
 
-def route(entries, run=None, conditions="card", again=False):
-    return choose(
-        entries, CALL, lambda entry: lambda call: run(entry, call), conditions, measure_again=again, insist=False
-    ).target
+def route(entries, factors=None, conditions="card", again=False, call=CALL):
+    """An engine is right with the factor 2, which is the default."""
+
+    def runner_of(entry):
+        return lambda call: (factors or {}).get(entry.id, 2) * call.inputs["sample"]
+
+    check = Check(Comparisons(), call, "checkpoint", conditions, runner_of)
+    return choose(entries, call, check, measure_again=again, insist=False).target
 
 
 def test_the_fastest_engine_that_passed_wins(judged):
@@ -42,12 +46,12 @@ def test_the_fastest_engine_that_passed_wins(judged):
         judged("fast", 0.01, 5),
         judged("far", 0, 1, elsewhere),
     ]
-    assert route(entries, lambda entry, call: call.sample).id == "fast"
+    assert route(entries, {"wrong": 2.08}).id == "fast"
 
 
 def test_a_shared_engine_that_failed_is_checked_again(judged):
     entry = judged("blamed", 0.8, 5)
-    route([entry], lambda entry, call: 2 * call.sample)
+    assert route([entry]) == entry
     assert verdicts.load(entry)["card"][tiny.SHAPE].passed
 
 
@@ -55,29 +59,26 @@ def test_pytorch_wins_where_it_is_faster(judged):
     assert str(route([judged("slow", 0.01, 12)])).endswith("A step takes 10.0 ms against 12.0 ms.")
 
 
-@pytest.mark.parametrize("change", [{"conditions": "another driver"}, {"again": True}])
-def test_a_verdict_is_made_again_when_it_may_not_hold(change, judged):
-    assert route([judged("fine", 0.01, 5)], lambda entry, call: 2.1 * call.sample, **change).why is Why.WRONG
+@pytest.mark.parametrize("change", [{}, {"conditions": "another driver"}, {"again": True}])
+def test_a_stored_pass_is_never_believed(change, judged):
+    assert route([judged("fine", 0.01, 5)], {"fine": 2.1}, **change).why is Why.WRONG
 
 
 def test_a_result_that_is_not_finite_never_passes(judged):
-    assert route([judged("fine", 0.01, 5)], lambda entry, call: call.sample * torch.nan, again=True).why is Why.WRONG
+    assert route([judged("fine", 0.01, 5)], {"fine": torch.nan}, again=True).why is Why.WRONG
 
 
 def test_nothing_is_judged_against_a_result_that_is_not_finite(judged):
-    entry, call = judged("fine", 0.01, 5), CALL._replace(pytorch=lambda sample, timesteps: sample / 0)
-    assert (
-        choose([entry], call, lambda entry: None, "new", measure_again=False, insist=False).target.why is Why.UNCHECKED
-    )
+    entry, call = judged("fine", 0.01, 5), CALL._replace(forward=lambda inputs: inputs["sample"] / 0)
+    assert route([entry], conditions="new", call=call).why is Why.UNCHECKED
     assert "new" not in verdicts.load(entry)
 
 
 def test_a_check_that_runs_out_of_memory_is_a_reason(judged):
-    def exhausted(sample, timesteps):
+    def exhausted(inputs):
         raise torch.cuda.OutOfMemoryError
 
-    call = CALL._replace(pytorch=exhausted)
-    assert choose([judged("fine", 0.01, 5)], call, lambda entry: None, "new", False, False).target.why is Why.NO_MEMORY
+    assert route([judged("fine", 0.01, 5)], call=CALL._replace(forward=exhausted)).why is Why.NO_MEMORY
 
 
 @pytest.mark.gpu

@@ -17,7 +17,7 @@ from trt_ext.engines.cache import EngineCache
 from trt_ext.engines.profile import Shape
 from trt_ext.errors import SettingError
 from trt_ext.hosts.diffusers import Acceleration
-from trt_ext.swap import deep_features
+from trt_ext.swap import execution
 from trt_ext.swap.call import relative_error
 from trt_ext.swap.step_caching import StepCaching
 
@@ -120,7 +120,7 @@ def test_a_cached_step_that_is_wrong_is_never_used(caching, unet, runner, monkey
         names = {local: name.replace("out.0.weight", "out.0.bias") for local, name in last.names.items()}
         return parts._replace(taking=replace(parts.taking, steps=(*steps, last._replace(names=names))))
 
-    monkeypatch.setattr(deep_features, "parts_of", with_a_wrong_weight)
+    monkeypatch.setattr(execution, "parts_of", with_a_wrong_weight)
     with caching(unet, 2) as swap:
         inputs = Inputs.random(unet, tiny.SHAPE)
         assert torch.equal(inputs.through(unet), tiny.on_pytorch(unet, inputs))

@@ -15,9 +15,9 @@ from trt_ext.engines.cache import EngineCache
 from trt_ext.engines.profile import Profile, Shape
 from trt_ext.engines.toolchain import Toolchain
 from trt_ext.graph.onnx_file import to_model
-from trt_ext.hosts import pictures
-from trt_ext.models.live_pictures import recognise_vae
-from trt_ext.models.table import graph_of, interface_of
+from trt_ext.hosts.diffusers.rules import rules_for
+from trt_ext.hosts.pictures import PictureTranslator
+from trt_ext.models.table import MODELS, graph_of, interface_of
 from trt_ext.models.vae import ASIDE
 from trt_ext.swap.call import relative_error
 
@@ -100,11 +100,11 @@ def test_the_fp16_graph_holds_where_pytorch_overflows(half):
     evaluator = pytest.importorskip("onnx.reference").ReferenceEvaluator
     module, inputs = getattr(overflow(small()), half), INPUTS[half][:1, :, :16, :8]
     assert not copy.deepcopy(module).half()(inputs.half()).isfinite().all()
-    design, names = recognise_vae(f"vae-{half}", module)
-    weights = [numpy_helper.from_array(module.get_parameter(names[key]).half().numpy(), key) for key in names]
-    (call,) = pictures.calls_of(module, design, module.forward, [inputs], {})
-    model = evaluator(to_model(graph_of(design, "float16"), weights))
-    (result,) = model.run(None, {"sample": call.inputs["sample"].half().numpy()})
+    translator = PictureTranslator(module, MODELS[f"vae-{half}"], rules_for([1]))
+    call = translator.call_for(translator.new_watch().look(), module.forward, inputs)
+    weights = [numpy_helper.from_array(weight.half().numpy(), key) for key, weight in call.network.items()]
+    model = evaluator(to_model(graph_of(call.design, "float16"), weights))
+    (result,) = model.run(None, {"sample": call.feed()["sample"].half().numpy()})
     assert result.dtype == np.float16
     assert relative_error(call.answer([torch.tensor(result).float()]), module(inputs)) < 0.01
 
@@ -120,7 +120,7 @@ def test_weights_that_overflow_fp16(swap, vae, half, runner):
         (lambda half: None, noise(1, 3, 20, 16), "no multiple of 8 pixels"),
         (lambda half: half.down_blocks[1].register_forward_hook(lambda _, __, out: 2 * out), None, "a hook from"),
         (lambda half: setattr(half.down_blocks[0].resnets[0].norm1, "eps", 0.5), None, "its norms"),
-        (lambda half: setattr(half.down_blocks[0].downsamplers[0].conv, "padding", (1, 1)), None, "padding (1, 1)"),
+        (lambda half: setattr(half.down_blocks[0].downsamplers[0].conv, "padding", (1, 1)), None, "padding = (1, 1)"),
     ],
 )
 def test_what_the_engine_would_ignore_runs_on_pytorch(swap, vae, runner, change, inputs, reason):
@@ -142,7 +142,8 @@ def test_taesd_stays_on_pytorch(reference, tmp_path):
 
 def real(half):
     with torch.device("meta"):
-        return recognise_vae(f"vae-{half}", getattr(tiny.vae(**REAL), half))[0]
+        model = MODELS[f"vae-{half}"]
+        return model.recognise(getattr(tiny.vae(**REAL), half), model.aside).architecture
 
 
 @needs_layouts

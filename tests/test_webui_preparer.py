@@ -11,11 +11,12 @@ from trt_ext.engines.cache import EngineCache
 from trt_ext.engines.profile import Profile
 from trt_ext.engines.toolchain import Toolchain
 from trt_ext.models.unet.live import recognise_module
+from trt_ext.swap.outcome import Need
 from trt_ext.swap.reasons import Why
 from trt_ext.webui import preparer as preparer_module
 from trt_ext.webui import settings
 from trt_ext.webui.builds import Build, BuildQueue, Urgency
-from trt_ext.webui.preparer import Need, Preparer
+from trt_ext.webui.preparer import Preparer
 
 ARCHITECTURE, TOOLCHAIN = recognise_module(tiny.unet()).architecture, Toolchain("onnxruntime")
 

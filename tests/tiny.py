@@ -4,6 +4,7 @@ import copy
 import json
 import string
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import torch
 from safetensors.torch import save_file
@@ -15,9 +16,12 @@ from trt_ext.engines.recipes import GraphRecipe
 from trt_ext.engines.toolchain import Toolchain
 from trt_ext.graph import layers
 from trt_ext.hosts.diffusers import Acceleration
+from trt_ext.models.features import Features
+from trt_ext.models.table import UNET
 from trt_ext.models.unet.live import recognise_module
 from trt_ext.models.unet.transformer import Transformer
-from trt_ext.swap.call import relative_error
+from trt_ext.swap.call import Call, denoiser_inputs, relative_error
+from trt_ext.swap.network import Inspection, Network
 
 DOWN, CROSS_DOWN, UP, CROSS_UP = "DownBlock2D", "CrossAttnDownBlock2D", "UpBlock2D", "CrossAttnUpBlock2D"
 SD1 = {"block_out_channels": (32, 64, 64, 64), "attention_head_dim": 4, "cross_attention_dim": 24, "norm_num_groups": 8}
@@ -81,6 +85,15 @@ def engine_for(module, folder, profile=DYNAMIC, runner="onnxruntime", baked=Fals
 def swapped(module, folder, runner, build=False, baked=False, vae=False, fp8=False):
     """`accelerate` with speed left out of it, so that a busy GPU changes no result."""
     return Acceleration(module, EngineCache(folder), runner, baked, build, insist=True, vae=vae, fp8=fp8)
+
+
+def bare_call(shape, forward=None, device="cpu", weights=None):
+    """A UNet's call with no UNet behind it."""
+    rows, height, width, tokens = shape
+    tensors = (torch.ones(sizes, device=device) for sizes in ((rows, 4, height, width), (rows,), (rows, tokens, 1)))
+    design = SimpleNamespace(features=Features())
+    network = Network(Inspection(UNET, design, {}, {}, 0), weights or {})
+    return Call(network, design, denoiser_inputs(*tensors, None), forward)
 
 
 def on_pytorch(module, inputs, **more):

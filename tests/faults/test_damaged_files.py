@@ -17,7 +17,7 @@ from trt_ext.engines.program import Program, Step
 from trt_ext.errors import CacheError, LoadError
 from trt_ext.onnx_import.cache import OnnxCache
 from trt_ext.swap import verdicts
-from trt_ext.swap.check import Verdict
+from trt_ext.swap.verdicts import Verdict
 from trt_ext.utilities import Engine
 from trt_ext.webui import settings
 
@@ -96,7 +96,7 @@ def test_no_damage_to_an_onnx_models_plan_or_metadata_is_served(tmp_path):
 
 
 def test_no_damage_turns_a_failed_check_into_a_passed_one(entry):
-    verdicts.store(entry, "card", tiny.SHAPE, Verdict(error=0.1, engine_ms=5, pytorch_ms=10))
+    verdicts.store(entry, "card", tiny.SHAPE, Verdict(error=0.1, engine_ms=5, pytorch_ms=10, tolerance=0.02))
     stored = verdicts.load(entry)
     assert not stored["card"][tiny.SHAPE].passed
     for _ in each_damage(entry.path.with_suffix(".verdicts"), bits=range(8)):

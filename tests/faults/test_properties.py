@@ -6,6 +6,7 @@ import tempfile
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -32,10 +33,9 @@ from trt_ext.models.unet.checkpoint import open_checkpoint
 from trt_ext.models.unet.live import recognise_module
 from trt_ext.models.unet.recognise import recognise
 from trt_ext.onnx_import.ranges import check_profiles
-from trt_ext.swap import router, verdicts
-from trt_ext.swap.call import Call
-from trt_ext.swap.check import Verdict
-from trt_ext.swap.reasons import Why
+from trt_ext.swap import router
+from trt_ext.swap.reasons import Reason, Refused, Why
+from trt_ext.swap.verdicts import Verdict
 from trt_ext.webui import units
 from trt_ext.webui.library import _engine_info
 
@@ -85,15 +85,21 @@ def texts_like(document):
 
 @seeded
 @given(st.lists(st.tuples(profiles((3, 2, 2, 2)), st.booleans(), st.integers(1, 19)), max_size=5), shapes((4, 2, 2, 2)))
-def test_a_call_goes_to_the_fastest_engine_that_covers_it_and_passed(originals, monkeypatch, engines, shape):
+def test_a_call_goes_to_the_fastest_engine_that_covers_it_and_passed(originals, engines, shape):
     judged = {
-        replace(originals[0], path=Path(str(index)), profile=profile, fingerprint="baked"): Verdict(not passed, ms, 10)
+        replace(originals[0], path=Path(str(index)), profile=profile, fingerprint="baked"): Verdict(
+            not passed, ms, 10, 0.02
+        )
         for index, (profile, passed, ms) in enumerate(engines)
     }
-    monkeypatch.setattr(verdicts, "load", lambda entry: {"card": {shape: judged[entry]}})
-    rows, height, width, tokens = shape
-    call = Call(torch.ones(rows, 4, height, width), torch.ones(rows), torch.ones(rows, tokens, 1), None, None)
-    target = router.choose(list(judged), call, None, "card", measure_again=False, insist=False).target
+
+    def speed(entry, again):
+        if not judged[entry].passed:
+            raise Refused(Reason(Why.WRONG))
+        return judged[entry]
+
+    check, rows = SimpleNamespace(speed=speed, require_pass=lambda entry: None, has_timed=False), shape.batch
+    target = router.choose(list(judged), tiny.bare_call(shape), check, measure_again=False, insist=False).target
 
     def takes(profile):
         parts = torch.ones(rows).tensor_split(-(-rows // profile.batch.max))
@@ -161,7 +167,7 @@ def small():
 @settings(seeded, max_examples=250)
 @given(st.data())
 def test_any_metadata_or_verdicts_are_shown_or_left_out(cache, entry, data):
-    row = {"conditions": "card", "shape": tiny.SHAPE, **Verdict(0, 5, 10)._asdict()}
+    row = {"conditions": "card", "shape": tiny.SHAPE, **Verdict(0, 5, 10, 0.02)._asdict()}
     documents = {".json": entry.metadata(), ".verdicts": [row]}
     harmed = data.draw(st.sampled_from(list(documents)))
     for suffix, document in documents.items():

@@ -61,10 +61,10 @@ def exact():
 
 def insist(demo, app):
     """At the tests' tiny sizes a dynamic engine can be slower than PyTorch."""
-    from trt_ext.swap.swap import Swap
+    from trt_ext.webui import controller
 
-    own = Swap.insist
-    Swap.insist = lambda swap, insist: own(swap, True)
+    own = controller._options
+    controller._options = lambda preparation: own(preparation)._replace(insist=True)
 
 
 def routes(demo, app):

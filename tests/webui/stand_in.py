@@ -53,18 +53,23 @@ class StandIn:
         self.options.update(options)
 
     def adapter(self):
-        from trt_ext.hosts.ldm import Adapter
+        import diffusers  # noqa: F401
+
+        from trt_ext.hosts.ldm import Adapter, DenoiserTranslator
+        from trt_ext.swap.trust import Trust, places_of
         from trt_ext.swap.watch import Rules
 
         class Plain(Adapter):
-            rules = Rules(lambda module: None, lambda method: None)
-            unet = staticmethod(lambda: self.unet)
+            # The real hosts' rule, with diffusers and this file as the host's own code.
+            rules = Rules(Trust(places_of("diffusers", __name__), self.cache.parent / "extensions"))
+            denoiser = staticmethod(lambda: self.unet)
             vae = staticmethod(lambda: self.vae)
             attention = staticmethod(lambda: "sdp")
-            weights_mark = staticmethod(lambda unet, device: None)
-            obstacle = staticmethod(lambda unet, extras: None)
 
-        return Plain(self.cache / "extensions")
+            def translator(self, denoiser, model):
+                return DenoiserTranslator(denoiser, model, self.rules)
+
+        return Plain()
 
     def cache_folder(self):
         return self.cache

@@ -13,11 +13,12 @@ import torch
 from trt_ext.cli.pytorch import placement
 from trt_ext.engines.cache import EngineCache
 from trt_ext.engines.profile import Profile, Shape
+from trt_ext.engines.reference_runner import ReferenceSession
 from trt_ext.engines.toolchain import Toolchain
-from trt_ext.models.live_pictures import recognise_upscaler
-from trt_ext.swap import router, verdicts
-from trt_ext.swap.reasons import Reason, Why
-from trt_ext.swap.weights import HostWeights
+from trt_ext.models.table import UPSCALER
+from trt_ext.swap import check
+from trt_ext.swap.reasons import Reason, Refused, Why
+from trt_ext.swap.weights import Weights
 from trt_ext.webui import settings
 from trt_ext.webui.extension import JOB_ENABLED
 
@@ -131,21 +132,21 @@ def test_another_slope_is_noticed_after_the_engine_has_passed(host, upscaler):
 
 def test_an_upscaler_that_is_off_by_three_levels_in_one_pixel_fails_its_check(host, upscaler, monkeypatch):
     model = upscaler(*KINDS["4x"])
-    forward = type(model.model).forward
+    run = ReferenceSession.run
 
-    def spotted(self, tile):
-        result = forward(self, tile)
+    def spotted(*arguments):
+        (result,) = (outputs := run(*arguments)).values()
         result.view(-1)[(result - 0.5).abs().argmin()] += 3 / 255
-        return result
+        return outputs
 
-    monkeypatch.setattr(type(model.model), "forward", spotted)
+    monkeypatch.setattr(ReferenceSession, "run", spotted)
     assert upscale(host, model)[1] == "PyTorch (wrong)"
 
 
 @pytest.mark.parametrize("name", ["ESRGAN", "Compact"])
 def test_tensorrt_builds_them_at_real_size(spandrel, name, tmp_path):
     with torch.device("meta"):
-        design, _ = recognise_upscaler(getattr(getattr(spandrel.architectures, name), name)())
+        design = UPSCALER.recognise(getattr(getattr(spandrel.architectures, name), name)(), UPSCALER.aside).architecture
     entry = EngineCache(tmp_path).build(design, Profile.fixed(Shape(1, 24, 24, 1)), Toolchain.current())
     assert (entry.family, str(entry.profile), entry.toolchain.runner) == ("upscaler", "192 x 192", "tensorrt")
 
@@ -186,26 +187,32 @@ def test_a_live_preview_on_another_thread_is_left_alone(host):
 def test_another_extensions_forward_is_respected(host):
     host.vae.decoder.forward = theirs = lambda latent: latent
     result, text = decode(host)
-    assert (result.shape, text) == (LATENT.shape, "PyTorch (modified)")
+    assert (result.shape, text) == (LATENT.shape, "PyTorch (vae)")
     assert host.vae.decoder.forward is theirs
 
 
-def test_each_file_and_precision_is_checked(host):
+def test_each_file_and_precision_is_checked(host, monkeypatch):
+    checked, compare = [], check.compare
+    monkeypatch.setattr(check, "compare", lambda *given: checked.append(given[1].dtype) or compare(*given))
+
     def checks():
         assert decode(host)[1].startswith(ENGINE)
-        return len(verdicts.load(host.extension.controller().cache.entries()[0]))
+        return len(checked)
 
     assert [checks(), checks()] == [1, 1]
     host.vae = tiny.vae(seed=1)
     assert checks() == 2
     host.vae.bfloat16()
     job(host, "vae-decoder", lambda: host.vae.decode(LATENT.bfloat16()))
-    assert sum("bfloat16" in each for each in verdicts.load(host.extension.controller().cache.entries()[0])) == 1
+    assert checked[2:] == [torch.bfloat16]
 
 
 def test_no_check_is_begun_without_room_for_the_weights(host, monkeypatch):
-    monkeypatch.setattr(HostWeights, "for_shared_engine", lambda *arguments: Reason(Why.NO_MEMORY))
-    monkeypatch.setattr(router, "check", lambda *arguments: pytest.fail("a check was begun"))
+    def refuse(*arguments):
+        raise Refused(Reason(Why.NO_MEMORY))
+
+    monkeypatch.setattr(Weights, "for_shared_engine", refuse)
+    monkeypatch.setattr(check, "compare", lambda *arguments: pytest.fail("a check was begun"))
     assert decode(host)[1] == "PyTorch (no memory)"
 
 

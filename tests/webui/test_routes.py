@@ -291,7 +291,7 @@ def test_fp8_is_measured_or_the_measurement_says_why_not(site, monkeypatch):
 
 def test_fp8_is_refused_on_an_older_card(site, monkeypatch):
     monkeypatch.setattr(fp8, "gpu", lambda device: Gpu("RTX 3090", (8, 6), (13, 0), "580"))
-    monkeypatch.setattr(site.host.extension.controller().swap, "runner", "tensorrt")
+    monkeypatch.setattr(site.host.extension.controller(), "runner", "tensorrt")
     refusal = f"{Why.NO_FP8.value}\nThis one is RTX 3090."
     for response in (site.post("fp8", enabled=True), site.post("builds", fp8=True)):
         assert (response.status_code, response.json()["detail"]) == (409, refusal)

@@ -15,9 +15,10 @@ from ..engines.profile import Profile, Shape
 from ..engines.progress_bar import ProgressBar
 from ..engines.toolchain import REFERENCE, Toolchain, chosen_runner
 from ..hosts.diffusers import Acceleration
+from ..models.table import UNET
 from ..models.unet.live import recognise_module
 from ..runtime.extras import require
-from ..swap.call import TOLERANCE, relative_error
+from ..swap.call import relative_error
 from .listing import describe
 from .pytorch import Inputs, placement, random_unet
 from .report import Report
@@ -55,7 +56,7 @@ def run(args: argparse.Namespace) -> Report:
         with Acceleration(unet, cache, runner, baked=False, build=False, insist=True) as acceleration:
             result, engine_ms = _sample(unet)
     error = relative_error(result, expected)
-    ok = not acceleration.pytorch_calls and error < (1e-4 if runner == REFERENCE else TOLERANCE)
+    ok = not acceleration.pytorch_calls and error < (1e-4 if runner == REFERENCE else UNET.tolerance)
     label = Toolchain(runner).label
     lines = [f"Engine {entry.id} ({entry.toolchain.label}, {entry.profile}) is in {entry.path.parent}."]
     if acceleration.pytorch_calls:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from operator import attrgetter
 
@@ -28,6 +28,10 @@ class Binding(Mapping[str, Tensor]):
             list(map(attrgetter("dtype"), tensors)),
             list(map(Tensor.is_contiguous, tensors)),
         )
+
+    def tensors(self) -> Iterable[Tensor]:
+        """As `values`, without a lookup in Python for each."""
+        return self._tensors.values()
 
     def __getitem__(self, key: str) -> Tensor:
         return self._tensors[key]

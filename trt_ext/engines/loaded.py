@@ -33,11 +33,11 @@ class Session(Protocol):
     def close(self) -> None: ...
 
 
-def open_runner(file: EngineFile, device: torch.device) -> Runner:
+def open_runner(file: EngineFile, device: torch.device, keeps_buffers: bool = True) -> Runner:
     """Loads the engine of one of our own networks, or any engine that was built for the reference runner."""
     if file.program and file.program.runner == REFERENCE:
         return ReferenceRunner(file, file.program)
-    return TensorRtRunner(file, device)
+    return TensorRtRunner(file, device, keeps_buffers)
 
 
 class LoadedEngine:

@@ -13,37 +13,16 @@ from typing import Any, Protocol
 import torch
 
 from .binding import ALIGNMENT
+from .capture import Pool
 from .program import Sizes
 
 _DRIVER_BYTES = 2**30
 _NEARLY_FULL_BYTES = 2 * 2**30
 
 
-class Pool:
-    """The memory that PyTorch's kernels take inside CUDA graphs. It goes back when nobody holds this or its graphs.
-
-    They are captured on a stream that runs nothing else. The scratch memory that cuBLAS keeps for that stream is then
-    in the pool too, where no other work can be given it while a graph still uses it.
-    """
-
-    def __init__(self, stream: torch.cuda.Stream) -> None:
-        self._stream, self._id = stream, torch.cuda.graph_pool_handle()
-        self._first = self.capture(lambda: torch.zeros(1, device=stream.device))  # torch ends a pool that has no graph
-
-    def capture(self, work: Callable[[], object]) -> torch.cuda.CUDAGraph:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(self._stream):
-            graph.capture_begin(self._id, capture_error_mode="thread_local")  # the host's other threads go on
-            try:
-                work()
-            finally:
-                graph.capture_end()
-        return graph
-
-
 class _PoolUser(Protocol):
     def drop_graph(self) -> None:
-        """And the pool with it."""
+        """Frees this shape's CUDA graph and its hold on the memory pool."""
 
 
 class Workspace:
@@ -57,6 +36,8 @@ class Workspace:
         self._owner = self.stream  # the stream on which torch will hand the block out again
         self._capturing = torch.cuda.Stream(device)
         self._pool: Callable[[], Pool | None] = lambda: None
+        # The views into the block that each session has made. They must go with it.
+        self.views: weakref.WeakKeyDictionary[Any, dict[str, torch.Tensor]] = weakref.WeakKeyDictionary()
         self.pool_users: weakref.WeakSet[_PoolUser] = weakref.WeakSet()
 
     def pool(self) -> Pool:
@@ -78,6 +59,7 @@ class Workspace:
             if self._block is not None:
                 self._owner.wait_stream(self.stream)
                 self._block = None
+                self.views.clear()
 
     def vacate(self) -> None:
         """Gives the pool back too. Hosts count its idle memory as free, though nothing else can be put there."""

@@ -21,6 +21,12 @@ ITEM_BYTES = {
     **dict.fromkeys(("int32", "float32"), 4),
     **dict.fromkeys(("int64", "float64"), 8),
 }
+_TORCH_TYPES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16", "FP8": "float8_e4m3fn"}
+
+
+def torch_type(dtype: Any) -> str:
+    """Torch's name for one of TensorRT's types."""
+    return _TORCH_TYPES.get(dtype.name, dtype.name.lower())
 
 
 class TensorInfo(NamedTuple):
@@ -56,7 +62,7 @@ class TensorSpec(NamedTuple):
 class Step(NamedTuple):
     piece: int
     names: dict[str, str]  # the program's name for each tensor of the piece
-    kernel: str = ""  # where the piece is one that PyTorch has too; see `twins.py`
+    kernel: str = ""  # where the piece is one that PyTorch has too; see `torch_kernels.py`
 
 
 @dataclass(frozen=True)

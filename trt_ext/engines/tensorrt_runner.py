@@ -11,7 +11,7 @@ import torch
 from ..errors import LoadError, UnavailableError
 from ..runtime.flavours import flavour
 from ..runtime.gpu import gpu
-from . import memory, twins
+from . import memory, torch_kernels
 from .archive import EngineFile
 from .plans import Context, Loader
 from .program import Program, Sizes
@@ -22,7 +22,9 @@ _SIZES_BEFORE_RELOAD = 4  # for an engine of very many pieces, such as a baked o
 
 
 class TensorRtRunner:
-    def __init__(self, file: EngineFile, device: torch.device) -> None:
+    def __init__(self, file: EngineFile, device: torch.device, keeps_buffers: bool = True) -> None:
+        """Without `keeps_buffers`, each shape borrows those for its inputs and outputs from the workspace."""
+        self.keeps_buffers = keeps_buffers
         self._spare: dict[int, Context] = {}  # made ahead, by piece
         self._in_use: WeakValueDictionary[object, Context] = WeakValueDictionary()
         self._contexts_made = 0
@@ -39,7 +41,7 @@ class TensorRtRunner:
             self.loader = Loader(file, card, memory.allocator(flavour().trt, device))
             self.plans = [self.loader.load(piece) for piece in file.pieces()]
         self.program = self._program_of(file)
-        self.choices = twins.Choices(file.path, card.name)
+        self.choices = torch_kernels.Choices(file.path, card.name)
         self.held = {key: torch.tensor(value, device=device) for key, value in file.held().items()}
 
     @property

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -11,12 +12,12 @@ import torch
 from torch import Tensor
 
 from ..errors import BindError, RunError
-from ..models.unet import fp8
 from ..runtime.flavours import flavour
-from . import memory, twins
+from . import memory, torch_kernels
 from .binding import Binding, is_plain
+from .capture import BrokenCapture, Pool
 from .plans import Context
-from .program import Program, Sizes, Step
+from .program import Program, Sizes, Step, torch_type
 
 if TYPE_CHECKING:
     from .tensorrt_runner import TensorRtRunner
@@ -29,14 +30,14 @@ class _Slot(NamedTuple):
 
     offset: int
     shape: Sizes
-    dtype: str  # as a twin sees it
+    dtype: str  # as PyTorch's kernels see it
 
 
 class _Places:
     """Where the tensors of one run lie."""
 
     def __init__(self, block: Tensor, slots: Mapping[str, _Slot], outside: dict[str, Tensor]) -> None:
-        self.outside = outside  # gains the results that twins put in memory of their own
+        self.outside = outside  # gains the results that PyTorch's kernels put in memory of their own
         self._block, self._base, self._slots = block, block.data_ptr(), slots
         self._views: dict[_Slot, Tensor] = {}
 
@@ -66,11 +67,11 @@ class TensorRtSession:
         self._contexts: dict[int, Context] = {}
         self._graph: torch.cuda.CUDAGraph | None = None
         self._captured: tuple[int, object] | None = None
-        self._pool: memory.Pool | None = None
+        self._pool: Pool | None = None
         self._has_run = False
-        self._on_twin: dict[int, bool] = {}  # by piece
+        self._on_torch: dict[int, bool] = {}  # by piece
         self._shapes = dict(shapes)
-        sizes, lifetimes, narrow = {}, {}, set()
+        sizes, lifetimes, dtypes = {}, {}, {}
         scratch: dict[int, int] = {}
         for index, step in enumerate(program.steps):
             plan = runner.plans[step.piece]
@@ -85,18 +86,22 @@ class TensorRtSession:
                 if name not in program.outputs:
                     sizes[name] = math.prod(self._shapes[name]) * dtype.itemsize
                     lifetimes[name] = (index, program.last_use[name])
-                if dtype.name == "FP8":
-                    narrow.add(name)
+                dtypes[name] = torch_type(dtype)
+        self._ends = {name: spec.dtype for name, spec in (program.inputs | program.outputs).items()}
+        self.tensors: dict[str, Tensor] = {}  # the buffers for the inputs and outputs, where it keeps its own
+        for name, dtype in self._ends.items():
+            element = getattr(torch, dtype)
+            if runner.keeps_buffers:
+                self.tensors[name] = torch.empty(self._shapes[name], dtype=element, device=runner.device)
+            else:
+                sizes[name], dtypes[name] = math.prod(self._shapes[name]) * element.itemsize, dtype
+                lifetimes[name] = (0, len(program.steps))
         self._scratch_size = sizes[_SCRATCH] = max(scratch.values())
         lifetimes[_SCRATCH] = (0, len(program.steps))
         offsets, self._size = memory.lay_out(sizes, lifetimes)
         self._slots = {
-            name: _Slot(offset, self._shapes.get(name, ()), fp8.DTYPE if name in narrow else "half")
+            name: _Slot(offset, self._shapes.get(name, ()), dtypes.get(name, "uint8"))
             for name, offset in offsets.items()
-        }
-        self.tensors = {
-            name: torch.empty(self._shapes[name], dtype=getattr(torch, spec.dtype), device=runner.device)
-            for name, spec in (program.inputs | program.outputs).items()
         }
 
     def run(self, inputs: Mapping[str, Tensor], weights: Binding, as_graph: bool) -> dict[str, Tensor]:
@@ -104,18 +109,27 @@ class TensorRtSession:
         with workspace.lock, torch.cuda.device(runner.device):
             caller = torch.cuda.current_stream()
             block = workspace.block(self._size)
-            outputs = {name: torch.empty_like(self.tensors[name]) for name in self._program.outputs}
+            buffers = self._buffers(block)
+            outputs = {name: torch.empty_like(buffers[name]) for name in self._program.outputs}
             workspace.stream.wait_stream(caller)
             try:
                 with torch.cuda.stream(workspace.stream):
                     for name, value in inputs.items():
-                        self.tensors[name].copy_(value)
+                        buffers[name].copy_(value)
                     self._launch(block, weights, as_graph)
                     for name, output in outputs.items():
-                        output.copy_(self.tensors[name])
+                        output.copy_(buffers[name])
             finally:
                 caller.wait_stream(workspace.stream)
         return outputs
+
+    def _buffers(self, block: Tensor) -> dict[str, Tensor]:
+        if self._runner.keeps_buffers:
+            return self.tensors
+        views = self._runner.workspace.views
+        if self not in views:
+            views[self] = dict(zip(self._ends, map(_Places(block, self._slots, {}).tensor, self._ends), strict=True))
+        return views[self]
 
     def _launch(self, block: Tensor, weights: Binding, as_graph: bool) -> None:
         if as_graph and self._graph is not None and self._captured == (block.data_ptr(), weights.layout):
@@ -123,14 +137,14 @@ class TensorRtSession:
             self._captured = block.data_ptr(), weights.layout  # the same objects compare at once
             return
         self._graph = None
-        placed = self._placed(weights)
+        placed = self._placed(weights) | self._buffers(block)
         if self._pool is None:
             memory.leave_room_for_driver(block.device)
         self._pool = pool = self._runner.workspace.pool()
         self._runner.workspace.pool_users.add(self)
 
         def enqueue() -> None:
-            with torch.autocast("cuda", enabled=False):  # the caller's could change the type of a twin's result
+            with torch.autocast("cuda", enabled=False):  # the caller's could change the type of a kernel's result
                 self._enqueue(block, placed, pool)
 
         # This run may still compile kernels, which cannot be captured. The GPU works on it during the capture.
@@ -140,10 +154,11 @@ class TensorRtSession:
             self._runner.loader.save_kernels()
             self._runner.choices.save()
         if as_graph:
-            self._graph, self._captured = pool.capture(enqueue), (block.data_ptr(), weights.layout)
+            with suppress(BrokenCapture):  # the run above has given the result, and the next call captures again
+                self._graph, self._captured = pool.capture(enqueue), (block.data_ptr(), weights.layout)
 
     def _placed(self, weights: Binding) -> dict[str, Tensor]:
-        """The tensors that lie outside the workspace."""
+        """The weights, which lie outside the workspace."""
         runner = self._runner
         for key, spec in runner.program.weights.items():
             weight = weights[key]
@@ -152,29 +167,34 @@ class TensorRtSession:
                     f"The weight {key} ({weight.dtype} on {weight.device}) cannot be read in place. "
                     f"Give a contiguous {spec.dtype} tensor of its own on {runner.device}."
                 )
-        return {**{key: weights[key] for key in runner.program.weights}, **runner.held, **self.tensors}
+        return {**{key: weights[key] for key in runner.program.weights}, **runner.held}
 
-    def _enqueue(self, block: Tensor, placed: Mapping[str, Tensor], pool: memory.Pool) -> None:
+    def _enqueue(self, block: Tensor, placed: Mapping[str, Tensor], pool: Pool) -> None:
         places = _Places(block, self._slots, dict(placed))
         for context in self._contexts.values():
             context.execution.set_device_memory(places.address(_SCRATCH), self._scratch_size)
         for index, step in enumerate(self._program.steps):
-            if self._prefers_twin(step, places, pool):
-                result, *operands = _twins_operands(step)
-                places.outside[result] = twins.run(step.kernel, places.tensor(result), *map(places.tensor, operands))
+            if self._prefers_torch(step, places, pool):
+                result, *operands = _kernel_operands(step)
+                places.outside[result] = torch_kernels.run(
+                    step.kernel, places.tensor(result), *map(places.tensor, operands)
+                )
             else:
                 self._on_plan(step, places)
             for name in step.names.values():
                 if self._program.last_use[name] == index:
                     places.outside.pop(name, None)
 
-    def _prefers_twin(self, step: Step, places: _Places, pool: memory.Pool) -> bool:
-        if step.kernel and step.piece not in self._on_twin:
-            out, *operands = map(places.tensor, _twins_operands(step))
+    def _prefers_torch(self, step: Step, places: _Places, pool: Pool) -> bool:
+        if step.kernel and step.piece not in self._on_torch:
+            out, *operands = map(places.tensor, _kernel_operands(step))
             case = " ".join([step.kernel, *(str(tuple(operand.shape)) for operand in operands)])
-            plan, twin = partial(self._on_plan, step, places), partial(twins.run, step.kernel, out, *operands)
-            self._on_twin[step.piece] = self._runner.choices.prefers_twin(case, plan, twin, pool)
-        return self._on_twin.get(step.piece, False)
+            plan, on_torch = (
+                partial(self._on_plan, step, places),
+                partial(torch_kernels.run, step.kernel, out, *operands),
+            )
+            self._on_torch[step.piece] = self._runner.choices.prefers_torch(case, plan, on_torch, pool)
+        return self._on_torch.get(step.piece, False)
 
     def _on_plan(self, step: Step, places: _Places) -> None:
         context = self._contexts[step.piece].execution
@@ -196,7 +216,7 @@ class TensorRtSession:
         self._contexts.clear()  # before the runner, which holds their plans
 
 
-def _twins_operands(step: Step) -> list[str]:
+def _kernel_operands(step: Step) -> list[str]:
     """The result, the inputs in their order, and any weight."""
     return [step.names[local] for local in sorted(step.names, key=lambda name: (not name.startswith("value"), name))]
 

@@ -3,26 +3,28 @@
 from __future__ import annotations
 
 import sys
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from modules import sd_hijack, sd_hijack_unet, sd_models, sd_unet, shared
+from modules import sd_hijack, sd_models, sd_unet, shared
 from torch import nn
 
+from ..models.table import Model
+from ..swap.network import Network
 from ..swap.reasons import Reason, Why, unusable
+from ..swap.translator import Arguments, Forward, Run
+from ..swap.trust import Trust, places_of
 from ..swap.watch import Rules
-from ..swap.weights import Network
 from . import mikubill
-from .ldm import Adapter, Forward, Given, Run, first_used, foreign_class
+from .ldm import Adapter, DenoiserTranslator, Given, denoiser_arguments, first_used
 
 _HYPERTILE = "__webui_hypertile_params"
 _LORA_LAYERS = (nn.Linear, nn.Conv2d, nn.GroupNorm, nn.LayerNorm)
 
 
 def _is_harmless(module: nn.Module, name: str, function: Any) -> bool:
-    """Hypertile's wrapper stays when it is off, so `begin_pass` asks. lowvram's hooks only move weights."""
+    """Hypertile's wrapper stays when it is off, so each pass asks. lowvram's hooks only move weights."""
     if name == "forward" and mikubill.is_image_attention(function):
         return True
     if name == "forward":
@@ -31,17 +33,13 @@ def _is_harmless(module: nn.Module, name: str, function: Any) -> bool:
 
 
 class A1111(Adapter):
-    def __init__(self, extensions: Path) -> None:
-        super().__init__(extensions)
-        self._merged: object = None
-        self._images = mikubill.ImagePrompts(None)
+    def __init__(self, root: Path, extensions: Path) -> None:
+        """Of its built-in extensions only the one for LoRAs is trusted: we have it merge them before each call."""
+        places = [root / "modules", root / "extensions-builtin" / "Lora", *places_of("ldm", "sgm")]
+        trust = Trust(places, extensions)
+        self.rules = Rules(trust, watched=("ipadapter_hacks",), harmless=_is_harmless, trims_after_conv=True)
 
-    @property
-    def rules(self) -> Rules:
-        objection = partial(foreign_class, packages=("ldm.", "sgm."))
-        return Rules(objection, self._extension_of, ("ipadapter_hacks",), _is_harmless, trims_after_conv=True)
-
-    def unet(self) -> nn.Module | None:
+    def denoiser(self) -> nn.Module | None:
         return getattr(getattr(sd_models.model_data.sd_model, "model", None), "diffusion_model", None)
 
     def vae(self) -> nn.Module | None:
@@ -50,34 +48,35 @@ class A1111(Adapter):
     def attention(self) -> str:
         return sd_hijack.model_hijack.optimization_method or "no attention optimisation"
 
-    def begin_pass(self) -> Reason | None:
-        self._merged, self._images = None, mikubill.ImagePrompts(self.unet())
-        wrapper = sd_models.model_data.sd_model.model
-        for name in getattr(wrapper, "__webui_hypertile_layers", None) or ():
-            if getattr(wrapper.get_submodule(name), _HYPERTILE).enabled:
-                return Reason(Why.FEATURE, "Hypertile is on.")
-        # FreeU for A1111 replaces the function that joins the skips.
-        if extension := self._extension_of(sd_hijack_unet.th.cat):
-            return Reason(Why.MODIFIED, f"Its torch.cat is replaced by {extension}.")
-        return None
+    def translator(self, denoiser: nn.Module, model: Model) -> DenoiserTranslator:
+        return _Translator(denoiser, model, self.rules)
 
-    def end_pass(self) -> None:
-        self._images = mikubill.ImagePrompts(None)
+
+class _Translator(DenoiserTranslator):
+    def __init__(self, module: nn.Module, model: Model, rules: Rules) -> None:
+        super().__init__(module, model, rules)
+        self._merged: object = None
+        self._images = mikubill.ImagePrompts(module)
+        wrapper = sd_models.model_data.sd_model.model
+        layers = map(wrapper.get_submodule, getattr(wrapper, "__webui_hypertile_layers", None) or ())
+        self._has_hypertile = any(getattr(layer, _HYPERTILE).enabled for layer in layers)
 
     def knows_forward(self, forward: Forward) -> bool:
-        return mikubill.is_its_forward(forward)
+        return super().knows_forward(forward) or mikubill.is_its_forward(forward)
 
-    def controlnets(self, forward: Forward) -> list[nn.Module]:
-        return mikubill.controlnets(forward) if mikubill.is_its_forward(forward) else []
+    def controlnets(self) -> list[nn.Module]:
+        return mikubill.controlnets(self.module.forward) if mikubill.is_its_forward(self.module.forward) else []
 
-    def call_unet(self, network: Network, forward: Forward, given: Given, run: Run) -> Any:
+    def call(self, network: Network, forward: Forward, arguments: Arguments, run: Run) -> Any:
         if mikubill.is_its_forward(forward):
-            return mikubill.call_unet(network, forward, given, run, self._images)
+            return mikubill.call_unet(network, forward, denoiser_arguments(arguments), run, self._images)
         if self._images.find(network):
             raise unusable("an IP-Adapter that the ControlNet extension has left behind")
-        return super().call_unet(network, forward, given, run)
+        return super().call(network, forward, arguments, run)
 
-    def obstacle(self, unet: nn.Module, extras: Given) -> Reason | None:
+    def obstacle(self, extras: Given) -> Reason | None:
+        if self._has_hypertile:
+            return Reason(Why.FEATURE, "Hypertile is on.")
         if sd_unet.current_unet is not None:
             return Reason(Why.MODIFIED, "Another extension's SD Unet is selected in the settings.")
         if shared.loaded_hypernetworks:
@@ -86,15 +85,15 @@ class A1111(Adapter):
             return Reason(Why.FEATURE, "It has a LoRA, and the setting lora_functional keeps it unmerged.")
         return Reason(Why.FEATURE, f"It has {name}.") if (name := first_used(extras)) else None
 
-    def weights_mark(self, unet: nn.Module, device: torch.device) -> object:
+    def weights_mark(self, device: torch.device) -> object:
         """A1111 merges a LoRA into a layer, or takes it out again, only when that layer runs."""
         mark = (sd_models.model_data.sd_model.sd_checkpoint_info, _loras())
         networks = sys.modules.get("networks")
         if mark != self._merged and hasattr(networks, "network_apply_weights"):
             # Under --lowvram no engine runs, and a merge in RAM would fail in fp16 yet count as done.
-            if any(weight.device.type != device.type for weight in unet.parameters()):
+            if any(weight.device.type != device.type for weight in self.module.parameters()):
                 return mark
-            for layer in unet.modules():
+            for layer in self.module.modules():
                 if isinstance(layer, _LORA_LAYERS):
                     networks.network_apply_weights(layer)  # type: ignore[union-attr]
         self._merged = mark

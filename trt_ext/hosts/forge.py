@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import sys
 from functools import partial
+from itertools import chain
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -12,12 +14,15 @@ from modules import sd_models, sd_samplers_common
 from torch import Tensor
 from torch.nn import Module
 
+from ..models.table import Model
 from ..swap.additions import Additions
+from ..swap.network import Derivation, Network
+from ..swap.reach import foreign_source
 from ..swap.reasons import Reason, Why
+from ..swap.trust import Owner, Trust
 from ..swap.watch import Rules
-from ..swap.weights import Derivation, Network
 from . import forge_patches
-from .ldm import Adapter, Forward, Given, first_used, foreign_class
+from .ldm import Adapter, DenoiserTranslator, Given, first_used
 
 # Entries of transformer_options that describe the call and change nothing in it.
 _DESCRIPTIVE = {
@@ -25,6 +30,7 @@ _DESCRIPTIVE = {
     *("sigmas", "sample_sigmas", "sampling_sigmas"),
     *("original_shape", "transformer_index", "block", "block_index"),
 }
+_OWN_CODE = ("modules", "modules_forge", "backend", "ldm_patched", "packages_3rdparty")
 _UNMERGED = ("forge_online_loras", "weight_function", "bias_function", "scale_weight")
 
 
@@ -32,13 +38,24 @@ def _is_scale(name: str) -> bool:
     return name.endswith(".scale_weight")
 
 
-def _objection(module: Module) -> str | None:
+def _objection(trust: Trust, module: Module) -> str | None:
     if getattr(module, "scale_weight", None) is not None and hasattr(module, "weight_function"):
         return "scaled fp8 weights"  # only Forge itself gives them out scaled
     is_matrix = getattr(getattr(module, "weight", None), "ndim", 0) > 1
     if not is_matrix and any(_derivation(module, leaf) for leaf in ("weight", "bias")):
         return "a LoRA that is not merged into its weights"  # whether a norm applies one depends on the host
-    return foreign_class(module, ("backend.", "ldm_patched."))
+    if "ToMe" in type(module).__name__:
+        return "token merging"
+    if any(foreign_source(trust, function) for function in _weight_functions(module)):
+        return "a weight that an extension's function changes"  # it may read anything, so its result cannot be kept
+    return None
+
+
+def _weight_functions(layer: Module) -> list[Any]:
+    """The code that the layer runs on its weights at each call."""
+    patches = chain.from_iterable((vars(layer).get("forge_online_loras") or {}).values())
+    functions = chain(*(vars(layer).get(f"{leaf}_function") or () for leaf in ("weight", "bias")), *patches)
+    return list(filter(callable, functions))
 
 
 def _derivation(layer: Module, leaf: str) -> Derivation | None:
@@ -48,7 +65,7 @@ def _derivation(layer: Module, leaf: str) -> Derivation | None:
         or leaf in (getattr(layer, "forge_online_loras", None) or ())
         or getattr(layer, f"{leaf}_function", None)
     ):
-        return partial(_effective, layer, leaf)
+        return Derivation(partial(_effective, layer, leaf), [getattr(layer, name, None) for name in _UNMERGED])
     return None
 
 
@@ -66,15 +83,12 @@ def _effective(layer: Any, leaf: str) -> Tensor:
 
 
 class Forge(Adapter):
-    def __init__(self, extensions: Path) -> None:
-        super().__init__(extensions)
-        self._images = forge_patches.ImagePrompts()
+    def __init__(self, root: Path, extensions: Path) -> None:
+        trust = Trust([root / folder for folder in _OWN_CODE], extensions)
+        self._built_in = Trust([root / folder for folder in (*_OWN_CODE, "extensions-builtin")])
+        self.rules = Rules(trust, partial(_objection, trust), _UNMERGED, aside=_is_scale, derivation=_derivation)
 
-    @property
-    def rules(self) -> Rules:
-        return Rules(_objection, self._extension_of, _UNMERGED, aside=_is_scale, derivation=_derivation)
-
-    def unet(self) -> Module | None:
+    def denoiser(self) -> Module | None:
         return getattr(getattr(_patcher(), "model", None), "diffusion_model", None)
 
     def vae(self) -> Module | None:
@@ -85,23 +99,29 @@ class Forge(Adapter):
         chosen = (getattr(sys.modules.get(home), name, None) for home, name in homes.items())
         return getattr(next(filter(None, chosen), None), "__name__", "unknown attention")
 
-    def end_pass(self) -> None:
-        self._images = forge_patches.ImagePrompts()
+    def translator(self, denoiser: Module, model: Model) -> DenoiserTranslator:
+        return _Translator(denoiser, model, self.rules, self._built_in)
 
-    def controlnets(self, forward: Forward) -> list[Module]:
+
+class _Translator(DenoiserTranslator):
+    def __init__(self, module: Module, model: Model, rules: Rules, built_in: Trust) -> None:
+        super().__init__(module, model, rules)
+        self._built_in, self._images = built_in, forge_patches.ImagePrompts()
+
+    def controlnets(self) -> list[Module]:
         unit, models = getattr(_patcher(), "controlnet_linked_list", None), []
         while unit is not None:
             models.append(getattr(unit, "control_model", None))  # a T2I-Adapter, which runs once a pass, has none
             unit = unit.previous_controlnet
         return [model for model in models if isinstance(model, Module)]
 
-    def obstacle(self, unet: Module, extras: Given) -> Reason | None:
+    def obstacle(self, extras: Given) -> Reason | None:
         options = extras.get("transformer_options", {})
         patches, replaced = dict(options.get("patches", {})), dict(options.get("patches_replace", {}))
         joins, attentions = patches.get("output_block_patch", ()), replaced.get("attn2", {}).values()
-        if len(joins) == 1 and forge_patches.is_freeu(joins[0]) and not self._extension_of(joins[0]):
+        if len(joins) == 1 and forge_patches.is_freeu(joins[0]) and self._is_built_in(joins[0]):
             del patches["output_block_patch"]
-        if all(forge_patches.is_image_attention(p) and not self._extension_of(p.__call__) for p in attentions):
+        if all(forge_patches.is_image_attention(p) and self._is_built_in(type(p).__call__) for p in attentions):
             replaced.pop("attn2", None)
         unknown = {
             **patches,
@@ -124,9 +144,13 @@ class Forge(Adapter):
             additions.add_freeu(forge_patches.freeu_strengths(architecture, patch, options))
         additions.add_image_prompts(self._images.packed(architecture, given["x"], options))
 
-    def weights_mark(self, unet: Module, device: torch.device) -> object:
+    def weights_mark(self, device: torch.device) -> object:
         """LoRAs are merged before a pass begins. Neo's fast refiner overwrites the weights within one."""
         return getattr(sd_samplers_common, "ORIGINAL_CHECKPOINT", None), getattr(_patcher(), "patches_uuid", None)
+
+    def _is_built_in(self, function: Any) -> bool:
+        """Such a feature is read by running it on probes, so its code need only be the host's."""
+        return isinstance(function, FunctionType) and self._built_in.owner(function) is Owner.HOST
 
 
 def _patcher() -> Any:

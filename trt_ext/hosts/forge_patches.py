@@ -18,6 +18,7 @@ from ..models import features
 from ..models.architecture import Architecture
 from ..swap.additions import Additions, FreeU, pack_image_prompt
 from ..swap.reasons import unusable
+from ..swap.stamp import Stamp
 
 _Options = Mapping[str, Any]  # the call's transformer_options
 _PROBE_SIDE = 3
@@ -82,10 +83,12 @@ def is_image_attention(patch: Any) -> bool:
 
 
 class ImagePrompts:
-    """The keys and values of the IP-Adapters, worked out once for each kind of call in a pass."""
+    """The keys and values of the IP-Adapters, worked out for each kind of call, and again if a patch has changed."""
 
     def __init__(self) -> None:
-        self._known: dict[object, tuple[list[Any], list[Tensor]]] = {}  # the patches stay alive, so their ids hold
+        self._known: dict[object, list[Tensor]] = {}
+        self._patches: list[Any] = []  # they stay alive, so their ids hold
+        self._stamp: Stamp | None = None
 
     def packed(self, architecture: Architecture, sample: Tensor, options: _Options) -> list[Tensor]:
         replaced = options.get("patches_replace", {}).get("attn2")
@@ -96,9 +99,13 @@ class ImagePrompts:
             start >= sigma >= end for p in patches for start, end in zip(p.sigma_start, p.sigma_end, strict=True)
         )
         key = tuple(map(id, patches)), active, len(sample), tuple(options["cond_or_uncond"])
+        if not (self._stamp and self._stamp.holds()):
+            self._known, self._patches = {}, []
         if key not in self._known:
-            self._known[key] = patches, _pack(architecture, replaced, sample, options)
-        return self._known[key][1]
+            self._known[key] = _pack(architecture, replaced, sample, options)
+            self._patches += patches
+            self._stamp = Stamp(tuple(self._patches))
+        return self._known[key]
 
 
 def _pack(architecture: Architecture, replaced: Mapping[Any, Any], sample: Tensor, options: _Options) -> list[Tensor]:

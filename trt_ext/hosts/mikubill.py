@@ -19,10 +19,12 @@ from torch.nn import Module
 
 from ..models import features
 from ..swap.additions import Additions, pack_image_prompt
-from ..swap.call import Call
+from ..swap.call import SAMPLE, TIMESTEPS, Call, Inputs, denoiser_inputs
+from ..swap.network import Network
 from ..swap.reasons import unusable
-from ..swap.weights import Network
-from .ldm import Given, Run
+from ..swap.stamp import Stamp
+from ..swap.translator import Run
+from .ldm import Given
 
 
 def is_its_forward(forward: Any) -> bool:
@@ -91,15 +93,15 @@ class _StandIn:
         self._y = y
         return 0
 
-    def out(self, h: _Map) -> Tensor:
+    def out(self, h: _Map) -> Any:
         additions = Additions(self._network.architecture)
         for name, residuals in self._added.items():
             for residual in residuals:
                 additions.add_residual(name, residual)
         additions.add_image_prompts(self._images.packed(self._network, len(self._sample)))
-        call = Call(self._sample, self._timesteps, self._context, self._y, self._pytorch, additions.tensors)
+        inputs = denoiser_inputs(self._sample, self._timesteps, self._context, self._y) | additions.tensors
         self.has_run = True
-        return self._run(call, additions.architecture)
+        return self._run(Call(self._network, additions.architecture, inputs, self._pytorch))
 
     def _input_block(self, index: int, h: Any, embedding: int, context: Tensor) -> _Map:
         if index:
@@ -119,9 +121,9 @@ class _StandIn:
         batch, _, *sides = self._sample.shape
         return _Map((batch, channels, *(-(-side >> level) for side in sides)), self._sample)
 
-    def _pytorch(self, sample: Tensor, timesteps: Tensor) -> Tensor:
+    def _pytorch(self, inputs: Inputs) -> Tensor:
         """The real blocks, with the same additions."""
-        unet, names = self._unet, self._its_names
+        unet, names, sample, timesteps = self._unet, self._its_names, inputs[SAMPLE], inputs[TIMESTEPS]
         embedding = unet.time_embed(
             names["cond_cast_unet"](names["timestep_embedding"](timesteps, unet.model_channels))
         )
@@ -144,6 +146,7 @@ class ImagePrompts:
         self._inspection: object = None
         self._layers: dict[Any, dict[str, tuple[int, int]]] = {}  # by adapter and block: its two numbers for the block
         self._packed: dict[tuple[Any, int], Tensor | None] = {}
+        self._stamp: Stamp | None = None
 
     def find(self, network: Network) -> bool:
         """Whether there are any. Raises `Refused` for those that the graph cannot take."""
@@ -161,9 +164,11 @@ class ImagePrompts:
     def packed(self, network: Network, batch: int) -> list[Tensor]:
         progress = getattr(self._unet, "current_sampling_percent", 0.5)
         active = [adapter for adapter in self._layers if adapter.p_start <= progress <= adapter.p_end]
-        for adapter in active:
-            if (adapter, batch) not in self._packed:
-                self._packed[adapter, batch] = self._pack(network, adapter, batch)
+        if active and not (self._stamp and self._stamp.holds()):
+            self._packed = {}
+        if missing := [adapter for adapter in active if (adapter, batch) not in self._packed]:
+            self._packed |= {(adapter, batch): self._pack(network, adapter, batch) for adapter in missing}
+            self._stamp = Stamp([vars(adapter) for adapter in self._layers])
         return [packed for adapter in active if (packed := self._packed[adapter, batch]) is not None]
 
     def _pack(self, network: Network, adapter: Any, batch: int) -> Tensor | None:
@@ -178,7 +183,7 @@ class ImagePrompts:
 
 
 def _hacks(network: Network) -> Iterator[tuple[str, Any, tuple[int, int]]]:
-    for key, block in network.blocks.items():
+    for key, block in network.inspection.blocks.items():
         attention = block.attn2
         for hack in attention.ipadapter_hacks if is_image_attention(vars(attention).get("forward")) else ():
             known = inspect.getclosurevars(inspect.unwrap(hack)).nonlocals

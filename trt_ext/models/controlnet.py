@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from ..graph import layers as nn
 from ..graph.maps import BATCH, Map
 from ..graph.nodes import Dim, Graph
@@ -10,6 +12,7 @@ from .architecture import Architecture
 from .unet.blocks import Blocks
 
 GUIDE = "guide"  # the control picture after the hint block, which has many variants and stays with the host
+ASIDE = re.compile(r"input_hint_block|controlnet_cond_embedding")  # that block, in LDM and in diffusers
 
 
 def controlnet_graph(architecture: Architecture, dtype: str) -> Graph:

@@ -3,24 +3,47 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import count, takewhile
+from typing import Any
 
 from ..errors import ModelError
 from ..graph import layers as nn
 from ..graph.maps import Map, finish
 from ..graph.nodes import Graph
 from .architecture import Upscaler
+from .interface import interface, require_exactly
+from .live import Aside, Expected, Live, convolutions
 
-SLOPE = 0.2  # of RRDBNet's leaky ReLU
+_SLOPE = 0.2  # of RRDBNet's leaky ReLU
 _PIXELS = -3  # the level of a picture
 _GROWTH = 32
 _CONVS_IN_A_PIECE = 8
 
 
-def describe(shapes: Mapping[str, tuple[int, ...]], unshuffle: int) -> Upscaler:
-    """The caller holds the result's graph against all of `shapes`."""
+def recognise(module: Any, aside: Aside) -> Live[Upscaler]:
+    shapes = {name: tuple(weight.shape) for name, weight in module.named_parameters()}
+    upscaler = _describe(shapes, getattr(module, "shuffle_factor", None) or 1)
+    require_exactly(upscaler_graph, upscaler, shapes)
+    return Live(upscaler, {name: name for name in shapes})
 
+
+def expected(live: Live[Upscaler], modules: Mapping[str, Any]) -> Iterator[Expected]:
+    yield from convolutions(live, interface(upscaler_graph, live.architecture).weights)
+    usual: dict[str, Any] = {
+        "LeakyReLU": {"negative_slope": _SLOPE},
+        "Upsample": {"mode": "nearest", "scale_factor": 2},
+    }
+    yield from (Expected(name, usual.get(type(module).__name__, {})) for name, module in modules.items())
+
+
+def unshuffled(module: Any, upscaler: Upscaler, tile: Any) -> Any:
+    from torch import pixel_unshuffle  # a build needs no torch
+
+    return pixel_unshuffle(tile, 2**upscaler.unshuffles)
+
+
+def _describe(shapes: Mapping[str, tuple[int, ...]], unshuffle: int) -> Upscaler:
     def run_of(key: str, start: int, step: int) -> int:
         return len(list(takewhile(lambda index: key.format(index) in shapes, count(start, step))))
 
@@ -50,7 +73,7 @@ def _rrdbnet(g: Graph, upscaler: Upscaler, tile: Map) -> str:
     width = upscaler.width
 
     def leaky_conv(h: str, key: str, inputs: int, outputs: int) -> str:
-        return g.op("LeakyRelu", _conv(g, h, key, inputs, outputs), alpha=SLOPE)
+        return g.op("LeakyRelu", _conv(g, h, key, inputs, outputs), alpha=_SLOPE)
 
     def blend(h: str, shortcut: str) -> str:
         return g.op("Add", g.op("Mul", h, g.constant(0.2)), shortcut)

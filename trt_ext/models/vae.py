@@ -7,14 +7,17 @@ unfused one needs gigabytes. It is a small part of the work, at the lowest resol
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import count, takewhile
+from typing import Any
 
 from ..errors import ModelError
 from ..graph import layers as nn
 from ..graph.maps import BATCH, Map, finish
 from ..graph.nodes import Graph
 from .architecture import Vae
+from .interface import Writer, interface, require_exactly
+from .live import Aside, Expected, Live, convolutions, switches
 
 # SDXL's VAE has activations far above fp16's 65504. A group norm gives the same for a scaled input, so every map
 # between two norms is kept at this fraction of its value. It is a power of two, so no digit is lost.
@@ -42,8 +45,46 @@ def ldm_key(name: str) -> str:
     return name
 
 
-def describe(network: str, shapes: Mapping[str, tuple[int, ...]], groups: int, epsilon: float) -> Vae:
-    """The caller holds the result's graph against all of `shapes`."""
+def recognise(network: str, half: Any, aside: Aside) -> Live[Vae]:
+    weights = {name: weight for name, weight in half.named_parameters() if not aside(name)}
+    layers = [layer for name, layer in half.named_modules() if not aside(name)]
+    norms = {(layer.num_groups, layer.eps) for layer in layers if hasattr(layer, "num_groups")}
+    if len(norms) != 1 or getattr(half, "tanh_out", False) or getattr(half, "give_pre_end", False):
+        raise ModelError("It is not Stable Diffusion's VAE: its norms or its last layers are others.")
+    shapes = {ldm_key(name): tuple(weight.shape) for name, weight in weights.items()}
+    vae = _describe(network, shapes, *norms.pop())
+    require_exactly(_writer(vae), vae, shapes)
+    return Live(vae, {ldm_key(name): name for name in weights})
+
+
+def expected(live: Live[Vae], modules: Mapping[str, Any]) -> Iterator[Expected]:
+    yield from switches(modules)
+    weights = interface(_writer(live.architecture), live.architecture).weights
+    yield from convolutions(live, weights, halving=(".downsample.conv.weight",), pads_halving=False)
+
+
+def decoder_start(decoder: Any, vae: Vae, latent: Any) -> Any:
+    return _middle(decoder, decoder.conv_in(latent)) * SCALE
+
+
+def encoder_end(encoder: Any, vae: Vae, scaled: Any) -> Any:
+    from torch.nn.functional import silu  # a build needs no torch
+
+    norm = encoder.norm_out if hasattr(encoder, "norm_out") else encoder.conv_norm_out
+    return encoder.conv_out(getattr(encoder, "conv_act", silu)(norm(_middle(encoder, scaled / SCALE))))
+
+
+def _middle(half: Any, h: Any) -> Any:
+    if hasattr(half, "mid_block"):
+        return half.mid_block(h)
+    return half.mid.block_2(half.mid.attn_1(half.mid.block_1(h, None)), None)
+
+
+def _writer(vae: Vae) -> Writer:
+    return decoder_graph if vae.network == "vae-decoder" else encoder_graph
+
+
+def _describe(network: str, shapes: Mapping[str, tuple[int, ...]], groups: int, epsilon: float) -> Vae:
     decodes = network == "vae-decoder"
     stage = "up" if decodes else "down"
     try:

@@ -19,18 +19,23 @@ class Gpu:
     driver: str
 
 
+def driver() -> ctypes.CDLL:
+    """Raises `OSError` where there is none."""
+    return ctypes.CDLL(_CUDA)
+
+
 @functools.cache
 def gpus() -> tuple[Gpu, ...]:
     """The visible GPUs, in the order of torch's device indices. Empty without a working driver."""
     try:
-        cuda = ctypes.CDLL(_CUDA)
+        cuda = driver()
     except OSError:
         return ()
     count, version = ctypes.c_int(), ctypes.c_int()
     if cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count)) or cuda.cuDriverGetVersion(ctypes.byref(version)):
         return ()
     newest = (version.value // 1000, version.value % 1000 // 10)
-    driver = _driver_version() or "for CUDA {}.{}".format(*newest)
+    release = _driver_version() or "for CUDA {}.{}".format(*newest)
     found = []
     for index in range(count.value):
         device, major, minor, name = ctypes.c_int(), ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(256)
@@ -38,7 +43,7 @@ def gpus() -> tuple[Gpu, ...]:
         cuda.cuDeviceGetName(name, len(name), device)
         cuda.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_MAJOR, device)
         cuda.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_MINOR, device)
-        found.append(Gpu(name.value.decode(errors="replace"), (major.value, minor.value), newest, driver))
+        found.append(Gpu(name.value.decode(errors="replace"), (major.value, minor.value), newest, release))
     return tuple(found)
 
 
@@ -49,7 +54,7 @@ def gpu(index: int = 0) -> Gpu | None:
 def driver_error() -> str:
     """Why gpus() is empty, in the loader's or the driver's own words."""
     try:
-        cuda = ctypes.CDLL(_CUDA)
+        cuda = driver()
     except OSError as error:
         return str(error)
     status, text = cuda.cuInit(0), ctypes.c_char_p()

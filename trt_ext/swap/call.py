@@ -1,11 +1,10 @@
-"""One call of a UNet or ControlNet, as a host's adapter hands it over."""
+"""One call of a network, as a host's translator hands it over."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
 from functools import lru_cache
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
@@ -13,78 +12,106 @@ from torch import Tensor
 
 from ..engines.profile import Shape
 from ..models.architecture import Design
-from ..models.table import interface_of
+from ..models.table import Model, interface_of
+from .network import Network
 from .reasons import unusable
 
-# In fp16, sound engines differ from PyTorch by about 0.01, and the wrong ones seen by 0.04 or more.
-TOLERANCE = 0.02
+# The graphs' names for the inputs that the swap itself reads. Every network has a sample.
+SAMPLE, TIMESTEPS, PROMPT = "sample", "timesteps", "encoder_hidden_states"
 
-Result = Tensor | list[Tensor]  # a UNet's prediction, or a ControlNet's residuals in the order of its graph
+Inputs = Mapping[str, Tensor]
+Result = Tensor | list[Tensor]  # a network with several outputs gives them in the order of its graph
 
 
 class Call(NamedTuple):
-    sample: Tensor
-    timesteps: Tensor  # one for each row
-    context: Tensor
-    y: Tensor | None
-    pytorch: Callable[[Tensor, Tensor], Any]  # the host's own forward, for this or another sample and timesteps
-    more: Mapping[str, Tensor] = MappingProxyType({})  # the graph's other inputs
-    tolerance: float = TOLERANCE
+    network: Network
+    design: Design  # the network's, with the features that this call uses
+    inputs: Inputs  # by the graph's names
+    forward: Callable[[Inputs], Any]  # the host's own, for these inputs or for another sample and other timesteps
+    # These run the host's layers ahead of the graph, on the sample, and those behind it, on the result.
+    before: Callable[[Tensor], Tensor] | None = None
+    after: Callable[[Tensor], Tensor] | None = None
+
+    @property
+    def model(self) -> Model:
+        return self.network.inspection.model
+
+    @property
+    def device(self) -> torch.device:
+        return self.inputs[SAMPLE].device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type in which PyTorch would compute, and so that of its result."""
+        if not (self.inputs[SAMPLE].is_cuda and torch.is_autocast_enabled()):
+            return self.inputs[SAMPLE].dtype
+        return torch.get_autocast_dtype("cuda") if torch.__version__ >= "2.4" else torch.get_autocast_gpu_dtype()
+
+    @property
+    def precision(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
 
     @property
     def shape(self) -> Shape:
-        return Shape(len(self.sample), self.sample.shape[2], self.sample.shape[3], self.context.shape[1])
-
-    @property
-    def inputs(self) -> dict[str, Tensor]:
-        inputs = {"sample": self.sample, "timesteps": self.timesteps, "encoder_hidden_states": self.context}
-        return {**inputs, **({} if self.y is None else {"y": self.y}), **self.more}
+        sizes = {name: self.inputs[axis.input].shape[axis.dim] // axis.unit for name, axis in self.model.axes.items()}
+        return Shape(*(sizes.get(name, 1) for name in Shape._fields))
 
     def on_pytorch(self) -> Result:
-        return self.pytorch(self.sample, self.timesteps)
+        return self.forward(self.inputs)
+
+    def feed(self) -> dict[str, Tensor]:
+        """The graph's inputs. A ControlNet without attention is given a prompt too, which it does not read."""
+        taken = interface_of(self.design).inputs
+        feed = {name: value for name, value in self.inputs.items() if name != PROMPT or name in taken}
+        if self.before:
+            with torch.no_grad():
+                feed[SAMPLE] = self.before(feed[SAMPLE])
+        return feed
 
     def answer(self, outputs: list[Tensor]) -> Result:
-        """The result, from an engine's outputs. A ControlNet has several."""
+        """The host's result, from the graph's outputs."""
+        device, dtype = self.device, self.dtype
+        outputs = [output.to(device, dtype) for output in outputs]
+        if self.after:
+            with torch.no_grad():
+                return self.after(outputs[0])
         return outputs[0] if len(outputs) == 1 else outputs
 
-    def probe(self) -> Call:
-        """The call to check an engine with.
-
-        Its sample is noise: a real one may be blank, or the same in every row. Its timesteps are lower: at the
-        highest, a trained UNet returns little but its input.
-        """
-        sample = self.sample
-        noise = torch.randn(sample.shape, generator=torch.Generator().manual_seed(0), device="cpu").to(sample)
-        timesteps = torch.linspace(400, 200, len(sample), device="cpu").round().to(sample.device)
-        return self._replace(sample=noise, timesteps=timesteps)
-
-    def error(self, result: Tensor, expected: Tensor) -> float:
-        return relative_error(result, expected)
-
-    def fitted(self, architecture: Design) -> Call:
-        """With `more` broadcast as PyTorch would. Raises `Refused` unless the graph takes exactly these tensors."""
-        if self.sample.ndim != 4 or self.context.ndim != 3 or 0 in self.shape:
-            raise unusable("tensors of unusual shapes")
-        given, expected, more = self.inputs, _input_sizes(architecture, self.shape), dict(self.more)
-        if odd := (given.keys() ^ expected.keys()) - {"encoder_hidden_states"}:
+    def fitted(self) -> Call:
+        """The call with its inputs broadcast as PyTorch would. Raises `Refused` unless the graph takes just these."""
+        for name, dim, unit in self.model.axes.values():
+            if self.inputs[name].ndim <= dim or not self.inputs[name].shape[dim]:
+                raise unusable("tensors of unusual shapes")
+            if self.inputs[name].shape[dim] % unit:
+                raise unusable(f"a side that is no multiple of {unit} pixels")
+        if self.before:  # the engine itself checks what these layers give
+            return self
+        inputs, expected = dict(self.inputs), _input_sizes(self.design, self.shape)
+        if odd := (inputs.keys() ^ expected.keys()) - {PROMPT}:
             raise unusable(
-                f"{min(odd)}, which the network has no place for" if odd & given.keys() else f"no {min(odd)}"
+                f"{min(odd)}, which the network has no place for" if min(odd) in inputs else f"no {min(odd)}"
             )
         for name, sizes in expected.items():
-            tensor = given[name]
-            if tensor.shape == sizes:
+            if inputs[name].shape == sizes:
                 continue
-            if name in self.more and tensor.ndim == len(sizes):
-                pairs = zip(tensor.shape, sizes, strict=True)
-                more[name] = tensor = tensor.expand([size if own == 1 else own for own, size in pairs])
-            if tensor.shape != sizes:
-                raise unusable(f"{name} of shape {tuple(given[name].shape)}, where {sizes} is usual")
-        return self._replace(more=more)
+            if name not in (SAMPLE, TIMESTEPS, PROMPT, "y") and inputs[name].ndim == len(sizes):
+                pairs = zip(inputs[name].shape, sizes, strict=True)
+                inputs[name] = inputs[name].expand([size if own == 1 else own for own, size in pairs])
+            if inputs[name].shape != sizes:
+                raise unusable(f"{name} of shape {tuple(self.inputs[name].shape)}, where {sizes} is usual")
+        return self._replace(inputs=inputs)
+
+
+def denoiser_inputs(sample: Any, timesteps: Any, prompt: Any, y: Tensor | None) -> dict[str, Tensor]:
+    """Raises `Refused`."""
+    if not all(isinstance(each, Tensor) for each in (sample, timesteps, prompt)):
+        raise unusable("a prompt that is not one tensor")
+    return {SAMPLE: sample, TIMESTEPS: timesteps, PROMPT: prompt, **({} if y is None else {"y": y})}
 
 
 @lru_cache(maxsize=64)  # each call asks, while the GPU waits
-def _input_sizes(architecture: Design, shape: Shape) -> dict[str, tuple[int, ...]]:
-    return {name: kind.sizes(shape._asdict()) for name, kind in interface_of(architecture).inputs.items()}
+def _input_sizes(design: Design, shape: Shape) -> dict[str, tuple[int, ...]]:
+    return {name: kind.sizes(shape._asdict()) for name, kind in interface_of(design).inputs.items()}
 
 
 def relative_error(result: Tensor, expected: Tensor) -> float:
@@ -98,8 +125,7 @@ def tensors_of(result: Result) -> list[Tensor]:
     return [result] if isinstance(result, Tensor) else result
 
 
-def computing_dtype(sample: Tensor) -> torch.dtype:
-    """The type in which PyTorch would compute, and so that of its result."""
-    if not (sample.is_cuda and torch.is_autocast_enabled()):
-        return sample.dtype
-    return torch.get_autocast_dtype("cuda") if torch.__version__ >= "2.4" else torch.get_autocast_gpu_dtype()
+def is_finite(result: Result) -> bool:
+    """Waits for the GPU once."""
+    sums = torch.stack([tensor.sum(dtype=torch.float32) for tensor in tensors_of(result)])
+    return all(map(math.isfinite, sums.tolist()))

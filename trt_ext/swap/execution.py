@@ -2,62 +2,112 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 
+import torch
 from torch import Tensor
 
+from ..engines.archive import EngineFile
 from ..engines.binding import Binding
-from ..engines.cache import Entry
+from ..engines.cache import EngineCache, Entry
+from ..engines.loaded import LoadedEngine, Runner, open_runner
+from ..engines.profile import Shape
 from ..engines.program import Program
-from .call import Call, Result, computing_dtype
-from .check import AnyCall
-from .deep_features import DeepFeatures
-from .loaded import LoadedEngines
-from .reasons import Reason, Refused
-from .weights import HostWeights, Network, is_tight
+from ..engines.shallow import Parts, parts_of
+from ..errors import DamagedError
+from .call import SAMPLE, Call, Result, is_finite, relative_error
+from .check import tolerance_of
+from .deep_features import shallow_step
+from .fp8 import Calibrations
+from .reasons import Reason, Refused, Why
+from .state import PassState
+from .weights import is_tight, room_for
+
+_KEPT_ENGINES = 16  # a Forge's tiled VAE goes through a dozen shapes
 
 
 class Execution:
-    def __init__(self, engines: LoadedEngines, weights: HostWeights) -> None:
-        self._engines, self._weights = engines, weights
-        self._tight: bool | None = None  # asked once a pass
+    def __init__(self, cache: EngineCache) -> None:
+        self.engines: dict[Entry, LoadedEngine] = {}  # the longest unused comes first
+        self._cache, self._calibrations = cache, Calibrations()
+        self._parts: dict[tuple[Entry, Shape], Parts] = {}  # those that were seen to give what the whole engine gives
 
-    def whole(self, host: Network, entry: Entry, call: AnyCall) -> Result:
-        return _answer(call, self._outputs(host, entry, call, None, {}))
+    def whole(self, entry: Entry, state: PassState, call: Call) -> Result:
+        return call.answer(self._outputs(entry, state, call, None, {}))
 
-    def with_step_caching(self, host: Network, entry: Entry, call: AnyCall, deep: DeepFeatures) -> Result:
-        self.weights_for(host, entry, call)  # a refusal must come before the engine is loaded
-        program = self._engines.use(entry, call.sample.device).program
-        return _answer(call, [deep.run(call, host, entry, program, partial(self._outputs, host, entry, call))])
+    def with_step_caching(self, entry: Entry, state: PassState, call: Call) -> tuple[Result, bool]:
+        """The result, and whether it came from an earlier step's deep features."""
+        assert call.model.deep_features_join
+        self.weights_for(entry, state, call)  # a refusal must come before the engine is loaded
+        state.weights.follow_all(call.network)
+        key, outputs = (entry, call.shape), partial(self._outputs, entry, state, call)
+        program, join = self._engine(entry, call.device).program, call.model.deep_features_join(call.design)
+        parts, conditions = self._parts.get(key) or parts_of(program, join), (key, state.weights.changes)
+        if (result := state.deep.reuse(call, conditions, parts, outputs)) is not None:
+            return call.answer([result]), True
+        result, *features = outputs(parts.giving, {})
+        if key not in self._parts and is_finite(result):
+            if relative_error(shallow_step(parts, features, outputs), result) > tolerance_of(call):
+                raise Refused(Reason(Why.WRONG, f"A cached step of engine {entry.id} differs from a whole one."))
+            self._parts[key] = parts
+        state.deep.keep(call, conditions, features)
+        return call.answer([result]), False
 
-    def weights_for(self, host: Network, entry: Entry, call: AnyCall) -> Binding:
+    def weights_for(self, entry: Entry, state: PassState, call: Call) -> Binding:
         """Raises `Refused` where they cannot be had."""
-        if entry.features.fp8 and isinstance(call, Call):
-            weights = self._weights.for_fp8_engine(host, call)
-        else:
-            weights = Binding({}) if entry.fingerprint else self._weights.for_shared_engine(host, call)
-        if isinstance(weights, Reason):
-            raise Refused(weights)
-        return weights
+        if entry.features.fp8:
+            return state.weights.for_fp8_engine(call, self._calibrations)
+        return Binding({}) if entry.fingerprint else state.weights.for_shared_engine(call)
 
     def release_memory(self) -> None:
-        self._weights.release()
-        self._tight = None
-        for engine in self._engines.values():
+        for engine in self.engines.values():
             engine.release_memory()
+
+    def unload(self, unwanted: Callable[[Entry], bool]) -> None:
+        for entry in list(filter(unwanted, self.engines)):
+            self.engines.pop(entry).close()
 
     def _outputs(
-        self, host: Network, entry: Entry, call: AnyCall, part: Program | None, more: dict[str, Tensor]
+        self, entry: Entry, state: PassState, call: Call, part: Program | None, more: dict[str, Tensor]
     ) -> list[Tensor]:
-        weights = self.weights_for(host, entry, call)
-        engine = self._engines.use(entry, call.sample.device)
-        results = engine.outputs_of(part or engine.program, call.inputs | more, weights)
-        if self._tight is None:
-            self._tight = is_tight(engine.device)
-        if self._tight:  # torch mostly gives the same block back, so the CUDA graph stays valid
+        weights = self.weights_for(entry, state, call)
+        engine = self._engine(entry, call.device)
+        outputs = _run_in_parts(engine, part, call.feed() | more, weights)
+        if state.is_tight is None:
+            state.is_tight = is_tight(engine.device)
+        if state.is_tight:  # torch mostly gives the same block back, so the CUDA graph stays valid
             engine.release_memory()
-        return results
+        return outputs
+
+    def _engine(self, entry: Entry, device: torch.device) -> LoadedEngine:
+        engine = self.engines.pop(entry, None)
+        if engine is None:
+            if entry.fingerprint and not room_for(entry.bytes, device):
+                raise Refused(Reason(Why.NO_MEMORY, f"Engine {entry.id} takes {entry.bytes / 2**30:.1f} GiB."))
+            if len(self.engines) >= _KEPT_ENGINES:
+                self.engines.pop(next(iter(self.engines))).close()
+            # The cache names a file by what it holds, so it is safe to read again.
+            engine = LoadedEngine(partial(_load, self._cache, entry, device), reloads=True)
+        self.engines[entry] = engine
+        return engine
 
 
-def _answer(call: AnyCall, outputs: list[Tensor]) -> Result:
-    return call.answer([output.to(call.sample.device, computing_dtype(call.sample)) for output in outputs])
+def _load(cache: EngineCache, entry: Entry, device: torch.device) -> Runner:
+    try:
+        return open_runner(EngineFile(entry.path), device, keeps_buffers=False)
+    except DamagedError:
+        cache.damaged.add(entry)
+        raise
+
+
+def _run_in_parts(
+    engine: LoadedEngine, part: Program | None, feed: dict[str, Tensor], weights: Binding
+) -> list[Tensor]:
+    """A batch past the engine's range is run in equal parts, which share one CUDA graph."""
+    rows, most = len(feed[SAMPLE]), engine.program.inputs[SAMPLE].max[0]
+    if rows <= most:
+        return list(engine.run(feed, weights, part=part).values())
+    parts = zip(*(value.tensor_split(-(-rows // most)) for value in feed.values()), strict=True)
+    outputs = [engine.run(dict(zip(feed, each, strict=True)), weights, part=part).values() for each in parts]
+    return list(map(torch.cat, zip(*outputs, strict=True)))

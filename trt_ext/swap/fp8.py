@@ -12,17 +12,14 @@ import torch
 from torch import Tensor
 
 from ..engines import memory
-from ..engines.fingerprint import fingerprint
 from ..engines.toolchain import REFERENCE
 from ..models.architecture import Architecture
 from ..models.table import interface_of
 from ..models.unet import fp8
 from ..runtime.gpu import gpu
-from .call import Call
+from .call import TIMESTEPS, Call
 from .reasons import Reason, Refused, Why
 
-# Rounding to three bits moves the result of an SDXL with random weights by 0.15. A lost scale moves it by 1 or more.
-TOLERANCE = 0.25
 _HEADROOM = 8  # for inputs larger than those of the calibration
 _ADA = (8, 9)
 _TIMESTEPS = (999.0, 500.0, 50.0)
@@ -44,16 +41,15 @@ def layers_of(architecture: Architecture) -> dict[str, list[str]]:
 
 
 class Calibrations:
-    """The largest input that each rounded layer has had, for each checkpoint. A LoRA leaves that one in force."""
+    """The largest input that each rounded layer has had, for each set of stored weights."""
 
     def __init__(self) -> None:
         self._by_checkpoint: dict[str, dict[str, float]] = {}
 
-    def of(self, blocks: Mapping[str, Any], weights: Mapping[str, Tensor], call: Call) -> dict[str, float]:
-        """The first time, runs PyTorch on the call's own sample and prompt at three timesteps."""
-        checkpoint = fingerprint([f"{block}.norm3.weight" for block in blocks], weights.__getitem__, "float16")
+    def of(self, checkpoint: str, call: Call) -> dict[str, float]:
+        """The first time, it runs PyTorch on the call's own sample and prompt at three timesteps."""
         if checkpoint not in self._by_checkpoint:
-            self._by_checkpoint[checkpoint] = _largest_inputs(blocks, call)
+            self._by_checkpoint[checkpoint] = _largest_inputs(call.network.inspection.blocks, call)
         return self._by_checkpoint[checkpoint]
 
 
@@ -69,7 +65,7 @@ def _largest_inputs(blocks: Mapping[str, Any], call: Call) -> dict[str, float]:
                 values = seen[fp8.balance_key(key, group)] = []
                 hooks.enter_context(block.get_submodule(group[0]).register_forward_pre_hook(partial(note, values)))
         for timestep in _TIMESTEPS:
-            call.pytorch(call.sample, torch.full_like(call.timesteps, timestep))
+            call.forward({**call.inputs, TIMESTEPS: torch.full_like(call.inputs[TIMESTEPS], timestep)})
     if not all(seen.values()):
         raise Refused(Reason(Why.UNCALIBRATED, "The host does not call its layers one by one."))
     largest = torch.stack([torch.stack(values).max() for values in seen.values()])

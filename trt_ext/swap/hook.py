@@ -1,4 +1,4 @@
-"""An instance `forward` on a UNet, which can be taken off again whatever others have done since."""
+"""An instance `forward` on a module, which can be taken off again whatever others have done since."""
 
 from __future__ import annotations
 
@@ -9,31 +9,46 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from .translator import Arguments, Forward
+
+# diffusers' model offloading wraps `forward` in a step that brings the weights in, and calls the second of these.
+_SLOTS = ("forward", "_old_forward")
+
 
 class Hook:
-    """`slot` is `forward`, or `_old_forward` to sit inside the wrapper of diffusers' model offloading."""
+    def __init__(self, module: Module, handler: Callable[[Forward, Arguments], Any], owner: Any) -> None:
+        self.owner, self._module = owner, module
+        self._handler: Callable[[Forward, Arguments], Any] | None = handler
+        slot = _SLOTS[hasattr(module, "_hf_hook") and "_old_forward" in vars(module)]
+        self._replaced: Forward | None = vars(module).get(slot)
+        vars(module)[slot] = self
 
-    def __init__(self, unet: Module, handler: Callable[[Any, Any], Any], slot: str = "forward") -> None:
-        self.original: Callable[..., Any] = getattr(unet, slot)
-        self.__wrapped__ = self.original  # for inspect.signature
-        self.handler: Callable[[Any, Any], Any] | None = handler
-        self._attributes, self._had_own = vars(unet), slot in vars(unet)
-        self._attributes[slot] = self
+    @property
+    def __wrapped__(self) -> Forward:
+        """What would run without the hook. The class's forward is looked up each time, since it may be patched."""
+        return self._replaced or type(self._module).forward.__get__(self._module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.handler is None or (hasattr(torch.compiler, "is_compiling") and torch.compiler.is_compiling()):
-            return self.original(*args, **kwargs)
-        return self.handler(args, kwargs)
+        handler = self._handler
+        if handler is None or (hasattr(torch.compiler, "is_compiling") and torch.compiler.is_compiling()):
+            return self.__wrapped__(*args, **kwargs)
+        return handler(self.__wrapped__, Arguments(args, kwargs))
 
     def remove(self) -> None:
-        self.handler = None  # where someone has wrapped us since, we stay in their chain and pass calls on
-        for slot in ("forward", "_old_forward"):
-            if self._attributes.get(slot) is self:
-                if self._had_own or slot != "forward":
-                    self._attributes[slot] = self.original
+        self._handler = self.owner = None  # where someone has wrapped the hook since, it passes their calls on
+        attributes = vars(self._module)
+        for slot in _SLOTS:
+            if attributes.get(slot) is self:
+                if self._replaced or slot != "forward":
+                    attributes[slot] = self.__wrapped__
                 else:
-                    del self._attributes[slot]
+                    del attributes[slot]
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Callable[..., Any]:
-        """A copy of the UNet gets its own forward. With ours, it would run on the first one's weights."""
-        return copy.deepcopy(self.original, memo)
+    def __deepcopy__(self, memo: dict[int, Any]) -> Forward:
+        """A copy of the module gets its own forward. With the hook, it would run on the first one's weights."""
+        return copy.deepcopy(self.__wrapped__, memo)
+
+
+def hook_on(module: Module) -> Hook | None:
+    """The hook that is at work on the module, unless someone has wrapped it."""
+    return next((hook for hook in map(vars(module).get, _SLOTS) if isinstance(hook, Hook) and hook.owner), None)

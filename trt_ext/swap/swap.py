@@ -1,11 +1,10 @@
-"""The way of a call from the host's adapter to an engine or back to PyTorch."""
+"""The way of a call: to the engine that serves it, or else to the host's own forward."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple
 
 import torch
 
@@ -14,252 +13,103 @@ from ..engines.cache import EngineCache, Entry
 from ..engines.profile import Shape
 from ..engines.toolchain import REFERENCE, Toolchain
 from ..errors import TrtExtError
-from ..models.architecture import Design, in_fp8
+from ..models.architecture import in_fp8
 from ..models.features import purpose
 from ..runtime.gpu import gpu
 from . import fp8
-from .call import Call, Result, computing_dtype
-from .check import AnyCall, is_finite
-from .deep_features import DeepFeatures
+from .call import Call, Result, is_finite
+from .check import Check, Comparisons, Run
 from .execution import Execution
 from .faults import FAULTS, reason_for
-from .ledger import Ledger
-from .loaded import LoadedEngines
-from .presumption import Outdated, Presumed, Presumption
+from .network import Outdated
+from .outcome import MENDED_BY_A_BUILD, Need, Outcome
 from .reasons import Reason, Refused, Why
 from .router import Route, choose, misses
 from .setbacks import Setbacks
-from .watch import Watch
-from .weights import HostWeights, Network
+from .state import PassState, Waits
 
-# For each network but the UNet: its name in the log, and the reason for one that we do not know or that is patched.
-_OTHERS = {
-    "controlnet": ("a ControlNet model ", Why.CONTROLNET),
-    "vae-decoder": ("the VAE's decoder ", Why.VAE),
-    "vae-encoder": ("the VAE's encoder ", Why.VAE),
-    "upscaler": ("an upscaler ", Why.UPSCALER),
-}
+_TEMPORARY = (Why.FAILED, Why.NO_MEMORY, Why.UNCHECKED)  # such trouble may be over by the next job
 
-Prepare = Callable[[AnyCall, Network], Reason | None]
-_Answer = TypeVar("_Answer")
-_Key = tuple[str, Shape, str | None]  # the architecture, the shape, and the weights where they matter
+
+class Answer(NamedTuple):
+    result: Result
+    outcome: Outcome
+
+
+class _Case(NamedTuple):
+    """All that a route depends on."""
+
+    need: tuple[str, Shape]  # the design's id, and the shape
+    checkpoint: str
+    fingerprint: str | None  # only where a baked engine holds these weights
+    revision: int
+    dtype: torch.dtype
+    insist: bool
+
+
+class _Plan(NamedTuple):
+    call: Call  # as the graph takes it
+    route: Route
+    need: Need | None = None  # None where no engine at all could take the call
+    case: _Case | None = None
+    waits: bool = False  # for the need to be built
 
 
 class Swap:
-    """For one network at a time. Engines that are added to the cache come into use at `refresh`, never in between."""
+    """The engines of one network, and what is known about them. It keeps nothing of a call, and serves one at a time.
 
-    def __init__(
-        self,
-        cache: EngineCache,
-        runner: str,
-        attention: Callable[[], str],
-        guess_passes: bool,
-        network: str = "unet",
-    ) -> None:
-        """`attention` names the host's attention backend. For `guess_passes`, see `HostWeights`."""
+    An engine that is added to the cache comes into use at `refresh`, never in between.
+    """
+
+    def __init__(self, cache: EngineCache, runner: str, attention: Callable[[], str]) -> None:
+        """`attention` names the host's attention back end."""
         self.cache, self.runner = cache, runner
-        name, self._unknown = _OTHERS.get(network, ("", Why.MODIFIED))
-        self.ledger = Ledger(name)
-        self.deep = DeepFeatures()
-        self.wants_fp8 = False
-        self.without_fp8: Reason | None = None  # why the latest call did without it, where it was wanted
-        self._attention, self._insist = attention, runner == REFERENCE
-        self._weights = HostWeights("float32" if runner == REFERENCE else "float16", runner != REFERENCE, guess_passes)
+        self.device: torch.device | None = None
+        self._attention, self._execution = attention, Execution(cache)
         self._entries: list[Entry] | None = None
         self._routed_over: object = None
-        self._routes: dict[_Key, Route] = {}
-        self._setbacks = Setbacks()
-        self._engines = LoadedEngines(cache)
-        self._execution = Execution(self._engines, self._weights)
-        self._presumption: Presumption | None = None
-        self.device: torch.device | None = None
+        self._routes: dict[_Case, Route] = {}
+        self._setbacks, self._comparisons = Setbacks(), Comparisons()
 
     @property
     def holds_weights(self) -> bool:
-        return any(entry.fingerprint for entry in self._engines)
+        return any(entry.fingerprint for entry in self._execution.engines)
 
-    def insist(self, insist: bool) -> None:
-        """Whether an engine that passed is used even where it is slower, as the reference runner's always are."""
-        if self._insist != (insist := insist or self.runner == REFERENCE):
-            self._insist, self._routes = insist, {}
-
-    def look(self, watch: Watch) -> Network:
-        """Raises `Refused` where no engine may stand in for the watched network."""
-        network = watch.look()
-        if isinstance(network, Reason):
-            raise Refused(Reason(self._unknown, network.detail))
-        return network
-
-    def with_network(self, watch: Watch, work: Callable[[Network], _Answer]) -> _Answer:
-        """`work` reads one call and gives it to `run`. It is done twice if the network has changed in mid-pass."""
-        if self._presumption and self._presumption.holds and isinstance(self.ledger.last, Entry):
-            with suppress(Outdated):
-                return work(Presumed(self._presumption, watch.look))
-        self._presumption = None
-        return work(self.look(watch))
-
-    def run(self, call: AnyCall, host: Network, architecture: Design, prepare: Prepare | None = None) -> Result:
-        """The call's result, from an engine or from PyTorch. `architecture` is the host's, with the call's features.
-
-        `prepare` sees each call that an engine could take, and may build one, or give a reason for PyTorch.
-        """
-        self.deep.begin(call)
+    def run(self, call: Call, state: PassState) -> Answer | Need:
+        """The call's result with what ran it or, where the pass waits for engines, the one to build first."""
+        plans, checks_before = [], self._comparisons.count
+        if state.options.fp8 and call.model.has_fp8:  # where FP8 cannot be had, the plain engine comes before PyTorch
+            plans.append(self._plan(call._replace(design=in_fp8(call.design)), state))
+        if not (plans and (plans[0].waits or isinstance(plans[0].route.target, Entry))):
+            plans.append(self._plan(call, state))
+        plan = plans[-1]
+        if plan.waits and plan.need:
+            call.network.confirm()
+            return plan.need
+        caches = state.deep.is_on and call.model.deep_features_join is not None
+        if caches:
+            state.deep.advance(call)
         try:
-            return self._run(call, host, architecture, prepare)
+            result, outcome = self._execute(plan, state, caches)
         except Outdated:
-            self.deep.take_back()
+            if caches:
+                state.deep.take_back()
             raise
-
-    def _run(self, call: AnyCall, host: Network, architecture: Design, prepare: Prepare | None) -> Result:
-        route, call = self._best_route(call, host, architecture, prepare)
-        if isinstance(outcome := route.target, Entry):
-            try:
-                if self.deep.is_on:  # not timed: the verdict is for whole steps
-                    result = self._execution.with_step_caching(host, outcome, call, self.deep)
-                else:
-                    with route.timing(call.sample.device):
-                        result = self._execution.whole(host, outcome, call)
-                host.confirm()
-                if isinstance(call, Call):
-                    self._presumption = self._presumption or Presumption(host, call.sample.device)
-                if is_finite(result):
-                    self.ledger.note(outcome)
-                    return result
-                self.deep.clear()
-                route, failure = Route(Reason(Why.NOT_FINITE)), None
-            except FAULTS as fault:
-                failure = reason_for(fault, call.sample.device)
-            if failure:  # only now has the traceback let go of the engine's memory
-                route = self._give_up(self._key(call, host), failure, call.sample.device)
-        host.confirm()
-        self.ledger.note(route.target)
-        with route.timing(call.sample.device):
-            return call.on_pytorch()
-
-    def _best_route(
-        self, call: AnyCall, host: Network, architecture: Design, prepare: Prepare | None
-    ) -> tuple[Route, AnyCall]:
-        """Where FP8 is wanted and cannot be had, the plain engine comes before PyTorch."""
-        self.without_fp8 = None
-        if self.wants_fp8 and isinstance(call, Call):
-            narrow = in_fp8(architecture)
-            route, fitted = self._find_route(call._replace(tolerance=fp8.TOLERANCE), host, narrow, prepare)
-            if isinstance(route.target, Entry):
-                return route, fitted
-            self.without_fp8 = route.target
-            self.ledger.tell("Running without FP8.", route.target)
-        return self._find_route(call, host, architecture, prepare)
-
-    def _find_route(
-        self, call: AnyCall, host: Network, architecture: Design, prepare: Prepare | None
-    ) -> tuple[Route, AnyCall]:
-        """With the call as the graph takes it."""
-        self.architecture = architecture
-        try:
-            call = call.fitted(architecture)
-        except Refused as refusal:
-            return Route(refusal.reason), call
-        try:
-            obstacle = self._admit(call, host) or (prepare(call, host) if prepare else None)
-            route = Route(obstacle) if obstacle else self.route(call, host)
-            if isinstance(route.target, Entry) and (obstacle := self._fp8_obstacle(call, host)):
-                route = Route(obstacle)
-            return route, call
-        except torch.cuda.OutOfMemoryError as fault:  # for a checksum or a copy
-            return Route(reason_for(fault, call.sample.device)), call
-
-    def _fp8_obstacle(self, call: AnyCall, host: Network) -> Reason | None:
-        """Makes the rounded weights, if the architecture takes them."""
-        if not (self.architecture.features.fp8 and isinstance(call, Call)):
-            return None
-        weights = self._weights.for_fp8_engine(host, call)
-        return weights if isinstance(weights, Reason) else None
-
-    def _admit(self, call: AnyCall, host: Network) -> Reason | None:
-        """Why no engine at all could take this call, if so."""
-        device = call.sample.device
-        if self.runner != REFERENCE and device.type != "cuda":
-            return Reason(Why.NO_GPU, f"It runs on {device}.")
-        dtype = computing_dtype(call.sample)
-        if self.runner != REFERENCE and isinstance(call, Call) and dtype != torch.float16:
-            return Reason(Why.PRECISION, f"It uses {dtype}.")
-        if self.architecture.features.fp8 and (reason := fp8.refusal(self.runner, device.index or 0)):
-            return reason
-        if self.device != device:
-            try:
-                self.toolchain = Toolchain.current(self.runner, device.index or 0)
-            except TrtExtError as error:
-                return Reason(Why.UNAVAILABLE, str(error))
-            self.close()
-            self.device = device
-        try:
-            self.listed()
-        except TrtExtError as error:
-            return Reason(Why.FAILED, str(error))
-        return self._weights.begin(host, call)
-
-    def route(self, call: AnyCall, host: Network) -> Route:
-        """Checks the engines that have no verdict for this shape yet."""
-        key = self._key(call, host)
-        route, device = self._routes.get(key), call.sample.device
-        if route is None and (reason := self._setbacks.standing(key, device)):
-            route = self._routes[key] = Route(reason)
-        outdated = bool(route and route.pace and route.pace.has_changed())
-        if route is None or outdated:
-            host.confirm()
-            entries = self.fitting(call, host)
-            conditions = self._conditions(call)
-            if key[2] and not isinstance(call, Call):
-                conditions += f", {key[2]}"
-            # Calibrates on the real call, not on the check's noise.
-            if not all(misses(entry, call.shape) for entry in entries) and (reason := self._fp8_obstacle(call, host)):
-                return Route(reason)
-            route = choose(entries, call, partial(self._runner_of, host, call), conditions, outdated, self._insist)
-            uses = purpose(self.architecture.network, self.architecture.features)
-            if route.target == Reason(Why.NO_ENGINE) and uses and isinstance(call, Call):
-                route = Route(Reason(Why.NO_FEATURE_ENGINE, f"{', '.join(uses)}."))
-            self._routes[key] = route
-            if entries and isinstance(route.target, Reason):
-                self.release_memory()  # what the check took, which PyTorch may need
-            self._unload_unrouted()
-            self._setbacks.note(key, route.target, device)
-        return route
-
-    def listed(self) -> list[Entry]:
-        """The engines for the latest call's architecture, as of the last `refresh`."""
-        if self._entries is None:
-            self._entries = [entry for entry in self.cache.entries() if entry.toolchain == self.toolchain]
-            if self._routed_over != (state := (self._entries, self._attention())):
-                self._routes, self._setbacks, self._routed_over = {}, Setbacks(), state
-                self._engines.unload(lambda entry: entry not in state[0])
-        architecture = self.architecture.id
-        return [entry for entry in self._entries if entry.architecture == architecture]
-
-    def fitting(self, call: AnyCall, host: Network) -> list[Entry]:
-        """The engines that fit these weights, less baked ones that miss the shape."""
-        fingerprint = self._key(call, host)[2]
-        return [entry for entry in self.listed() if entry.fingerprint in (None, fingerprint)]
+        needs = tuple((each.need, each.route.target) for each in plans if each.need)
+        without_fp8 = plans[0].route.target if len(plans) > 1 and isinstance(plans[0].route.target, Reason) else None
+        checks = self._comparisons.count - checks_before
+        return Answer(result, outcome._replace(needs=needs, without_fp8=without_fp8, checks=checks))
 
     def refresh(self) -> None:
         """Reads the cache again at the next call, and gives engines that failed another chance."""
         self._entries = None
-        self.ledger.begin_job()
-        self._routes = {key: route for key, route in self._routes.items() if not _may_pass(route.target)}
-        self._weights.doubt()
-
-    def doubt_weights(self) -> None:
-        """For a host that knows it has rewritten them within a pass."""
-        self._presumption = None
-        self._weights.doubt()
-        self.deep.clear()
+        self._routes = {case: route for case, route in self._routes.items() if not _is_temporary(route.target)}
 
     def unload_baked(self) -> None:
-        self._engines.unload(lambda entry: entry.kind == "baked")
+        self._execution.unload(lambda entry: entry.kind == "baked")
 
     def release_memory(self) -> None:
-        """Between sampling passes, so that the host can decode or offload. Shared engines stay ready."""
-        self._presumption = None
-        self.deep.clear()
+        """Frees the workspace, so that the host can decode or offload. The engines stay ready."""
         self._execution.release_memory()
         if self.device:
             memory.vacate_if_nearly_full(self.device)
@@ -267,46 +117,150 @@ class Swap:
     def close(self) -> None:
         """Unloads everything. The next call starts afresh."""
         self.release_memory()
-        self._engines.unload(lambda entry: True)
+        self._execution.unload(lambda entry: True)
         self._entries, self._routes, self._setbacks = None, {}, Setbacks()
+        self._comparisons = Comparisons(count=self._comparisons.count)
 
-    def _key(self, call: AnyCall, host: Network) -> _Key:
-        """The weights' values matter where a baked engine could take the call, and where the host may compute in more
-        than fp16: whether fp16 is enough then depends on the file.
-        """
-        shape = call.shape
-        covering = [entry for entry in self.listed() if not misses(entry, shape)]
-        if covering and not isinstance(call, Call):
-            return self.architecture.id, shape, f"{call.sample.dtype} {self._weights.fingerprint(host)[:12]}"
-        baked = [entry.fingerprint for entry in covering if entry.fingerprint]
-        if not baked:
-            return self.architecture.id, shape, None
-        fingerprint = self._weights.fingerprint(host)
-        self._engines.unload(lambda entry: entry.fingerprint not in (None, fingerprint))
-        return self.architecture.id, shape, fingerprint if fingerprint in baked else None
+    def _execute(self, plan: _Plan, state: PassState, caches: bool) -> Answer:
+        call, route = plan.call, plan.route
+        if isinstance(entry := route.target, Entry) and plan.case:
+            try:
+                if caches:  # it is not timed: the verdict is for whole steps
+                    result, is_cached = self._execution.with_step_caching(entry, state, call)
+                else:
+                    with route.timing(call.device):
+                        result, is_cached = self._execution.whole(entry, state, call), False
+                call.network.confirm()
+                state.weights.allow_presuming(call.device)
+                if is_finite(result):
+                    return Answer(result, Outcome(entry, is_cached=is_cached))
+                state.deep.clear()
+                route, failure = Route(Reason(Why.NOT_FINITE)), None
+            except FAULTS as fault:
+                failure = reason_for(fault, call.device)
+            if failure:  # only now has the traceback let go of the engine's memory
+                call.network.confirm()
+                route = self._settle(plan.case, Route(failure), state, call.device, frees=True)
+        call.network.confirm()
+        with route.timing(call.device):
+            return Answer(call.on_pytorch(), Outcome(route.target))
 
-    def _conditions(self, call: AnyCall) -> str:
-        card = gpu(call.sample.device.index or 0) if call.sample.is_cuda else None
+    def _plan(self, call: Call, state: PassState) -> _Plan:
+        try:
+            call = call.fitted()
+            if reason := self._obstacle(call) or state.weights.obstacle(call):
+                return _Plan(call, Route(reason))
+            return self._plan_on_engine(call, state)
+        except (Refused, torch.cuda.OutOfMemoryError) as fault:  # the latter comes from a checksum or a copy
+            return _Plan(call, Route(reason_for(fault, call.device)))
+
+    def _plan_on_engine(self, call: Call, state: PassState) -> _Plan:
+        need, options = Need(call.design, self._toolchain, call.shape), state.options
+        entries, fingerprint = self._fitting(need, call, state)
+        wanted = [e for e in entries if (e.fingerprint or not options.baked) and e not in self.cache.damaged]
+        may_wait = options.waits is not Waits.NEVER and need not in state.builds
+        may_wait = may_wait and not any(e.profile.has_one_size and not e.profile.misses(need.shape) for e in wanted)
+        if may_wait and (options.waits is Waits.ALWAYS or not wanted):
+            return _Plan(call, Route(Reason(Why.NO_ENGINE)), need, waits=True)
+        covering = [entry for entry in entries if not misses(entry, need.shape)]
+        case = _Case(
+            (call.design.id, need.shape),
+            state.weights.checkpoint(call.network) if covering else "",
+            fingerprint,
+            call.network.inspection.revision,
+            call.dtype,
+            options.insist or self.runner == REFERENCE,
+        )
+        known = self._routes.get(case)
+        if covering and call.design.features.fp8 and (known is None or isinstance(known.target, Entry)):
+            self._execution.weights_for(covering[0], state, call)  # it calibrates on the real call, not on the check's
+        route = self._route(case, entries, call, state)
+        if isinstance(route.target, Reason) and route.target.why in MENDED_BY_A_BUILD:
+            route = Route(state.builds.get(need) or route.target)
+        return _Plan(call, route, need, case, waits=may_wait and route.target not in wanted)
+
+    def _obstacle(self, call: Call) -> Reason | None:
+        """Why no engine at all could take this call, if so."""
+        device, precisions = call.device, call.model.precisions
+        if self.runner != REFERENCE and device.type != "cuda":
+            return Reason(Why.NO_GPU, f"It runs on {device}.")
+        if self.runner != REFERENCE and precisions and call.precision not in precisions:
+            return Reason(Why.PRECISION, f"It uses {call.dtype}.")
+        if call.design.features.fp8 and (reason := fp8.refusal(self.runner, device.index or 0)):
+            return reason
+        if self.device != device:
+            try:
+                self._toolchain = Toolchain.current(self.runner, device.index or 0)
+            except TrtExtError as error:
+                return Reason(Why.UNAVAILABLE, str(error))
+            self.close()
+            self.device = device
+        return None
+
+    def _listed(self) -> list[Entry]:
+        """This toolchain's engines, as of the last `refresh`. Raises `Refused`."""
+        if self._entries is None:
+            try:
+                self._entries = entries = [each for each in self.cache.entries() if each.toolchain == self._toolchain]
+            except TrtExtError as error:
+                raise Refused(Reason(Why.FAILED, str(error))) from None
+            if self._routed_over != (now := (entries, self._attention())):
+                self._routes, self._setbacks, self._routed_over = {}, Setbacks(), now
+                self._execution.unload(lambda entry: entry not in entries)
+        return self._entries
+
+    def _fitting(self, need: Need, call: Call, state: PassState) -> tuple[list[Entry], str | None]:
+        """The engines for these weights, and their checksum if a baked one is among them. Other baked ones unload."""
+        design = call.design.id
+        entries = [entry for entry in self._listed() if entry.architecture == design]
+        shared = [entry for entry in entries if not entry.fingerprint]
+        if not any(entry.fingerprint and not misses(entry, need.shape) for entry in entries):
+            return shared, None
+        fingerprint = state.weights.fingerprint(call)
+        if fingerprint is None:
+            return shared, None
+        self._execution.unload(lambda entry: not entry.fits(fingerprint))
+        fitting = [entry for entry in entries if entry.fits(fingerprint)]
+        return fitting, fingerprint if fitting != shared else None
+
+    def _route(self, case: _Case, entries: list[Entry], call: Call, state: PassState) -> Route:
+        """Checks engines where the case is new, or where real steps no longer take the time that was measured."""
+        route = self._routes.get(case)
+        if route is None and (reason := self._setbacks.standing(case.need, call.device)):
+            route = self._routes[case] = Route(reason)
+        if route is not None and not (route.pace and route.pace.has_changed()):
+            return route
+        call.network.confirm()
+
+        def runner_of(entry: Entry) -> Run:
+            self._execution.weights_for(entry, state, call)  # a refusal must come before the check has cost anything
+            return partial(self._execution.whole, entry, state)
+
+        check = Check(self._comparisons, call, case.fingerprint or case.checkpoint, self._conditions(call), runner_of)
+        route = choose(entries, call, check, measure_again=route is not None, insist=case.insist)
+        uses = purpose(call.design.network, call.design.features)
+        if route.target == Reason(Why.NO_ENGINE) and uses and call.model.is_sampled:
+            route = Route(Reason(Why.NO_FEATURE_ENGINE, f"{', '.join(uses)}."))
+        return self._settle(case, route, state, call.device, frees=bool(entries) and isinstance(route.target, Reason))
+
+    def _settle(self, case: _Case, route: Route, state: PassState, device: torch.device, frees: bool) -> Route:
+        """The route holds until `refresh`. With `frees`, the memory that was taken for an engine goes to PyTorch."""
+        self._routes[case] = route
+        if frees:
+            state.release()
+            self.release_memory()
+        routed = {each.target for each in self._routes.values()}
+        self._execution.unload(lambda entry: entry not in routed)
+        self._setbacks.note(case.need, route.target, device)
+        return route
+
+    def _conditions(self, call: Call) -> str:
+        """What a stored time holds for."""
+        card = gpu(call.device.index or 0) if call.device.type == "cuda" else None
         machine = f"{card.name}, driver {card.driver}" if card else "CPU"
-        return f"{machine}, torch {torch.__version__}, {self._attention()}"
-
-    def _runner_of(self, host: Network, call: AnyCall, entry: Entry) -> Callable[[AnyCall], Result]:
-        self._execution.weights_for(host, entry, call)  # a refusal must come before the check has cost anything
-        return partial(self._execution.whole, host, entry)
-
-    def _give_up(self, key: _Key, reason: Reason, device: torch.device) -> Route:
-        """Not tried again on every step, only after `refresh`."""
-        self._routes[key] = Route(reason)
-        self._unload_unrouted()
-        self.release_memory()
-        self._setbacks.note(key, reason, device)
-        return self._routes[key]
-
-    def _unload_unrouted(self) -> None:
-        routed = {route.target for route in self._routes.values()}
-        self._engines.unload(lambda entry: entry not in routed)
+        precision = "" if call.model.precisions else f", {call.dtype}"
+        return f"{machine}, torch {torch.__version__}, {self._attention()}{precision}"
 
 
-def _may_pass(target: Entry | Reason) -> bool:
-    """Whether it is trouble that may be over by the next job."""
-    return isinstance(target, Reason) and target.why in (Why.FAILED, Why.NO_MEMORY, Why.UNCHECKED)
+def _is_temporary(target: Entry | Reason) -> bool:
+    return isinstance(target, Reason) and target.why in _TEMPORARY

@@ -1,16 +1,28 @@
-"""The results of checks, kept beside each engine as ID.verdicts."""
+"""The results of checks, kept beside each engine as ID.verdicts. Only the times are used again; the tab shows all."""
 
 from __future__ import annotations
 
 import json
 import logging
+from typing import NamedTuple
 
 from ..engines.cache import Entry
 from ..engines.profile import Shape
 from ..files import MALFORMED, read_json, replacing, sealed, unsealed
-from .check import Verdict
 
 _log = logging.getLogger("trt_ext")
+
+
+class Verdict(NamedTuple):
+    error: float
+    engine_ms: float
+    pytorch_ms: float
+    tolerance: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.tolerance
+
 
 # By the conditions of the check (GPU, driver, torch, attention backend), then by shape.
 Verdicts = dict[str, dict[Shape, Verdict]]
@@ -21,7 +33,7 @@ def load(entry: Entry) -> Verdicts:
     verdicts: Verdicts = {}
     try:
         for row in map(unsealed, read_json(entry.path.with_suffix(".verdicts"))):
-            verdict = Verdict(*(float(row[name]) for name in Verdict._fields if name in row))
+            verdict = Verdict(*(float(row[name]) for name in Verdict._fields))
             verdicts.setdefault(str(row["conditions"]), {})[Shape(*map(int, row["shape"]))] = verdict
     except (OSError, *MALFORMED):
         return {}

@@ -1,190 +1,238 @@
-"""Notices, at every call, whatever has been done to a network's modules and weights since the last."""
+"""Notices, at every call, whatever has been done to a network's modules, attributes and code since the last."""
 
 from __future__ import annotations
 
+import logging
+import math
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from itertools import chain
+from operator import is_
 from typing import Any, NamedTuple
 
-from torch import nn
+import torch
 from torch.nn import Module
 from torch.nn.modules import module as torch_modules
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from ..errors import ModelError
-from ..models.architecture import Architecture, with_features
+from ..models.architecture import with_features
 from ..models.features import Features
-from ..models.live_pictures import Live
-from ..models.unet.live import recognise_module
-from .reasons import Reason, Why
-from .weights import Derivation, Network
+from ..models.live import Aside, Expected, Live
+from ..models.table import Model
+from .network import Derivation, Inspection, Network
+from .reach import Reach
+from .reasons import Reason, Refused, Why
+from .trust import Owner, Trust
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+_GLOBAL_HOOKS = (torch_modules._global_forward_hooks, torch_modules._global_forward_pre_hooks)
+_BOOKKEEPING = vars(Module()).keys() - {"training"}
+_SETTINGS = (bool, int, float, str, type(None))
+_log = logging.getLogger("trt_ext")
 
 
 class Rules(NamedTuple):
-    """What a host knows about its own modules. The swap knows hooks, overridden methods and convolutions by itself."""
+    """What a host knows about its own modules."""
 
-    objection: Callable[[Module], str | None]  # what, on this module, the engine would ignore
-    foreign_code: Callable[[Any], str | None]  # who, if not the host, put this method on a class
-    watched: Collection[str] = ()  # the attributes that `objection` reads
-    harmless: Callable[[Module, str, Any], bool] = lambda module, name, function: False  # a hook or an override
+    trust: Trust
+    objection: Callable[[Module], str | None] = lambda module: None  # what the engine would ignore on this module
+    watched: Collection[str] = ()  # the attributes that `objection` and `derivation` read
+    harmless: Callable[[Module, str, Any], bool] = lambda module, name, function: False  # for a hook or an override
+    aside: Aside = lambda name: False
+    derivation: Callable[[Module, str], Derivation | None] = lambda layer, leaf: None  # of its "weight" or "bias"
     trims_after_conv: bool = False  # see `Architecture`
-    aside: Callable[[str], object] = lambda name: False  # a module or parameter that the adapter sees to itself
-    # How to get a layer's "weight" or "bias" as PyTorch would compute with it, where that is not the stored one.
-    derivation: Callable[[Module, str], Derivation | None] = lambda layer, leaf: None
-    dials: Collection[str] = ()  # the dictionaries whose values a derivation reads
-    recognise: Callable[[Module], Live] | None = None  # for a network that is no UNet or ControlNet
-    pads_downsampling: bool = True  # a VAE pads before that convolution, not in it
-
-
-# All that a UNet takes from torch.
-TORCH_LAYERS = (
-    *(nn.Conv2d, nn.Linear, nn.GroupNorm, nn.LayerNorm, nn.SiLU),
-    *(nn.Dropout, nn.Identity, nn.ModuleList, nn.Sequential),
-)
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
-_METHODS = ("forward", "_forward", "_conv_forward")
-_GEOMETRY = ("padding_mode", "padding", "dilation", "stride")
-_DOWNSAMPLERS = (".op", ".downsample.conv", ".downsamplers.0.conv")
-_ACTIVATIONS = (
-    *("nonlinearity", "conv_act", ".act", ".swish"),
-    *("in_layers.1", "emb_layers.0", "out_layers.1", "time_embed.1", "label_emb.0.1"),
-)
-_GLOBAL_HOOKS = (torch_modules._global_forward_hooks, torch_modules._global_forward_pre_hooks)
 
 
 class Watch:
-    """Holds the modules' own dictionaries, never a weight, so the host stays free to move or drop them.
+    """It holds the modules' own dictionaries and never a weight, so the host stays free to move or drop them.
 
-    The full inspection takes tens of milliseconds. It is repeated only when a snapshot, which takes a
-    fraction of one, has changed.
+    The full inspection takes tens of milliseconds. It is repeated only when a snapshot, which takes about one, has
+    changed.
     """
 
-    def __init__(self, unet: Module, rules: Rules) -> None:
-        self._unet, self._rules = unet, rules
-        self._seen: object = None
-        self._inspect()
+    def __init__(self, module: Module, model: Model, rules: Rules) -> None:
+        self._root, self._model, self._rules = module, model, rules
+        self._found: Inspection | Reason | None = None
 
-    def look(self) -> Network | Reason:
-        """The network as it is now, or why the engine must not run."""
-        if self._snapshot() != self._seen:
-            self._inspect()
-        if self._objection:
-            return self._objection
+    @property
+    def was_accepted(self) -> bool:
+        """Whether the latest look found a network that an engine may stand in for."""
+        return isinstance(self._found, Inspection)
+
+    def look(self) -> Network:
+        """The network as it is now. Raises `Refused` where no engine may stand in for it."""
+        if self._found is None or self._has_changed():
+            self._found = self._inspect()
+        if isinstance(self._found, Reason):
+            raise Refused(self._found)
         weights: dict[str, Any] = dict(zip(self._keys, map(dict.get, self._holders, self._leaves), strict=True))
         if set(map(type, weights.values())) != self._weight_types:  # one was removed, or quantised
-            self._inspect()
+            self._found = None
             return self.look()
-        return Network(self._architecture, weights, self._derivations, self._blocks, self._inspection)
+        self._refuse_modes()
+        return Network(self._found, weights)
 
     def __deepcopy__(self, memo: object) -> None:
-        """A copy of the UNet that carries us needs a watch of its own."""
+        """A copy of the module that carries this watch needs one of its own."""
 
-    def _snapshot(self) -> object:
-        return (
-            list(map(len, self._containers)),
-            list(map(type, self._modules)),
-            [getattr(kind, name) for kind, name in self._methods],
-            list(map(id, chain.from_iterable(map(dict.values, self._children)))),
-            list(map(id, map(dict.get, self._watched_in, self._watched))),
-            list(chain.from_iterable(filter(None, self._hooks))),
-            list(chain.from_iterable(map(dict.values, self._dials))),
+    def _has_changed(self) -> bool:
+        return self._sizes() != self._seen_sizes or not all(map(is_, self._members(), self._seen_members))
+
+    def _sizes(self) -> list[int]:
+        return list(map(len, self._containers))
+
+    def _members(self) -> chain[object]:
+        return chain(
+            map(type, self._modules),
+            chain.from_iterable(map(dict.values, self._children)),
+            map(dict.get, self._watched_in, self._watched),
+            chain.from_iterable(map(dict.values, filter(None, self._hooks))),
+            self._reach.current(),
         )
 
-    def _inspect(self) -> None:
-        named = dict(self._unet.named_modules(remove_duplicate=False))
+    def _inspect(self) -> Inspection | Reason:
+        self._found = None
+        named = dict(self._root.named_modules(remove_duplicate=False))
+        why = Why[self._model.reason]
+        try:
+            self._take_snapshot(named)
+        except Exception as error:  # an extension can put any object anywhere
+            _log.debug("The network cannot be inspected.", exc_info=True)
+            raise Refused(Reason(why, f"It cannot be inspected ({error!r}).")) from None
+        try:
+            objection = self._first_objection(named) or self._reach.foreign
+            return Reason(why, objection) if objection else self._bind(named)
+        except ModelError as error:
+            return Reason(why, str(error))
+
+    def _take_snapshot(self, named: dict[str, Module]) -> None:
         self._modules = list(named.values())
         self._children = [module._modules for module in self._modules if module._modules]
         self._hooks = [*_GLOBAL_HOOKS, *(getattr(module, kind) for module in self._modules[1:] for kind in _HOOKS)]
-        self._methods = [
-            (kind, name) for kind in set(map(type, self._modules)) for name in _METHODS if hasattr(kind, name)
-        ]
-        names = {*_GEOMETRY, *self._rules.watched}
-        watched = [(vars(m), name) for m in self._modules for name in (names & vars(m).keys()) | set(_overrides(m))]
-        watched = [(holder, name) for holder, name in watched if name != "forward" or holder is not vars(self._unet)]
+        self._reach = self._follow_code(named)
+        names = {*self._reach.names, *self._rules.watched, "padding_mode"} - _BOOKKEEPING
+        watched = [(vars(m), name) for m in self._modules for name in names.intersection(vars(m)) | _overrides(m)]
+        watched = [(holder, name) for holder, name in watched if name != "forward" or holder is not vars(self._root)]
         self._watched_in, self._watched = [holder for holder, _ in watched], [name for _, name in watched]
-        self._pinned = [holder[name] for holder, name in watched]  # alive, so that no new value can take their ids
-        self._containers = [*map(vars, self._modules), *(v for v in self._pinned if isinstance(v, dict | list))]
-        self._dials = [vars(m)[name] for m in self._modules for name in self._rules.dials if name in vars(m)]
-        self._seen, self._inspection = self._snapshot(), object()
-        self._objection = self._first_objection(named) or self._bind(named)
+        values = (holder[name] for holder, name in watched)
+        self._containers: list[Any] = [*map(vars, (*self._modules, *self._reach.classes)), *self._children]
+        self._containers += [value for value in values if isinstance(value, dict | list)]
+        self._seen_sizes, self._seen_members = self._sizes(), list(self._members())
 
-    def _bind(self, named: dict[str, Module]) -> Reason | None:
-        rules = self._rules
-        try:
-            design, names = (
-                rules.recognise(self._unet)
-                if rules.recognise
-                else recognise_module(self._unet, rules.trims_after_conv, rules.aside)
-            )
-        except ModelError as error:
-            return Reason(Why.MODIFIED, str(error))
-        places = [name.rpartition(".") for name in names.values()]
-        paddings = {str(layer.padding_mode) for owner, _, _ in places if _pads(layer := named[owner])}
-        if paddings not in ({"zeros"}, {"circular"}):
-            return Reason(Why.MODIFIED, f"Its convolutions pad with {' and '.join(sorted(paddings))}.")
-        self._architecture = with_features(design, Features(circular="circular" in paddings))
-        self._keys = list(names)
-        derivations = (
-            self._rules.derivation(named[owner.removesuffix(".base_layer")], leaf) for owner, _, leaf in places
-        )
-        self._derivations = {key: derive for key, derive in zip(self._keys, derivations, strict=True) if derive}
-        self._blocks = {
-            key: named[names[f"{key}.norm1.weight"].rpartition(".norm1.")[0]]
-            for key in (design.transformer_blocks if isinstance(design, Architecture) else ())
-        }
-        self._holders = [named[owner]._parameters for owner, _, _ in places]
-        self._leaves = [leaf for _, _, leaf in places]
-        self._weight_types = set(map(type, map(dict.get, self._holders, self._leaves)))
-        if odd := [kind.__name__ for kind in self._weight_types if kind.__module__.partition(".")[0] != "torch"]:
-            return Reason(Why.MODIFIED, f"Some weights are of type {odd[0]}.")
-        return None
+    def _follow_code(self, named: dict[str, Module]) -> Reach:
+        """Code names attributes, which may hold more code, such as an attention processor."""
+        reach, known = Reach(self._rules.trust), 0
+        classes = list(dict.fromkeys(map(type, self._modules)))
+        held = [
+            (path, name, value)
+            for path, module in named.items()
+            for name, value in vars(module).items()
+            if callable(value) and not hasattr(type(module), name)
+        ]
+        while known < len(reach.names):
+            known = len(reach.names)
+            reach.follow_methods(classes)
+            for path, name, value in held:
+                if name in reach.names:
+                    reach.follow(value, f"{path}.{name}".lstrip("."))
+        return reach
 
-    def _first_objection(self, named: dict[str, Module]) -> Reason | None:
+    def _first_objection(self, named: dict[str, Module]) -> str | None:
         if any(_GLOBAL_HOOKS):
-            return Reason(Why.MODIFIED, "There is a hook on every module.")
+            return "There is a hook on every module."
         for name, module in named.items():
-            rules = self._rules
-            what = None if rules.aside(name) else rules.objection(module) or _odd_arithmetic(name, module, rules)
+            what = None if self._is_aside(name) else self._rules.objection(module) or self._foreign_class(module)
             if what := what or self._patch_on(module):
-                return Reason(Why.MODIFIED, f"{name or 'The network'} has {what}.")
-        for kind, name in self._methods:
-            if origin := self._rules.foreign_code(getattr(kind, name)):
-                return Reason(Why.MODIFIED, f"{kind.__name__}.{name} is replaced by {origin}.")
+                return f"{name or 'The network'} has {what}."
         return None
+
+    def _is_aside(self, name: str) -> object:
+        return self._model.aside(name) or self._rules.aside(name)
+
+    def _foreign_class(self, module: Module) -> str | None:
+        kind, trust = type(module), self._rules.trust
+        owner = trust.owner(kind)
+        if owner is Owner.HOST or (owner is Owner.TORCH and kind.__name__ in self._model.layers):
+            return None
+        return f"the class {kind.__name__} from {trust.culprit(kind)}"
 
     def _patch_on(self, module: Module) -> str | None:
-        patches = [(name, vars(module)[name]) for name in _overrides(module)]
-        if module is self._unet:  # its hooks run around us, and its forward is ours
+        patches = [(name, vars(module)[name]) for name in sorted(_overrides(module))]
+        if module is self._root:  # its hooks run around the call, and its forward is the pass's
             patches = [(name, function) for name, function in patches if name != "forward"]
         else:
             patches += [("hook", hook) for kind in _HOOKS for hook in getattr(module, kind).values()]
         for name, function in patches:
             if not (is_original(module, name, function) or self._rules.harmless(module, name, function)):
-                origin = getattr(function, "__module__", None) or type(function).__name__
+                origin = origin_of(function)
                 return f"a hook from {origin}" if name == "hook" else f"its {name} replaced by {origin}"
         return None
 
+    def _bind(self, named: dict[str, Module]) -> Inspection:
+        """Raises `ModelError`."""
+        live = self._model.recognise(self._root, self._is_aside)
+        for expected in self._model.expected(live, {name: m for name, m in named.items() if not self._is_aside(name)}):
+            _require(expected, named[expected.module])
+        places = [name.rpartition(".") for name in live.names.values()]
+        self._keys, self._leaves = list(live.names), [leaf for _, _, leaf in places]
+        self._holders = [named[owner]._parameters for owner, _, _ in places]
+        self._weight_types = set(map(type, map(dict.get, self._holders, self._leaves)))
+        if odd := [kind.__name__ for kind in self._weight_types if kind.__module__.partition(".")[0] != "torch"]:
+            raise ModelError(f"Some weights are of type {odd[0]}.")
+        derived = (self._rules.derivation(named[owner.removesuffix(".base_layer")], leaf) for owner, _, leaf in places)
+        derivations = {key: each for key, each in zip(self._keys, derived, strict=True) if each}
+        blocks = {
+            key: named[live.names[f"{key}.norm1.weight"].rpartition(".norm1.")[0]]
+            for key in getattr(live.architecture, "transformer_blocks", ())
+        }
+        return Inspection(self._model, self._design(live, named), derivations, blocks, self._revision())
+
+    def _design(self, live: Live[Any], named: dict[str, Module]) -> Any:
+        layers = (named[live.layer_name(key)] for key in live.names)
+        paddings = {str(each.padding_mode) for each in layers if _pads(each)}
+        if paddings not in ({"zeros"}, {"circular"}):
+            raise ModelError(f"Its convolutions pad with {' and '.join(sorted(paddings))}.")
+        design = live.architecture
+        if self._rules.trims_after_conv and getattr(design, "decoder", None):
+            design = replace(design, trims_after_conv=True)
+        return with_features(design, Features(circular="circular" in paddings))
+
+    def _revision(self) -> int:
+        """A setting that no rule knows still leads to another comparison with PyTorch."""
+        values = map(dict.get, self._watched_in, self._watched)
+        settings = tuple(pair for pair in zip(self._watched, values, strict=True) if isinstance(pair[1], _SETTINGS))
+        return hash((frozenset(self._reach.code), tuple(kind.__name__ for kind in map(type, self._modules)), settings))
+
+    def _refuse_modes(self) -> None:
+        """A mode sees every operation of torch's, and may change any."""
+        for mode in (*torch.overrides._get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()):
+            if type(mode).__name__ != "DeviceContext":  # `torch.set_default_device` is such a mode
+                raise Refused(Reason(Why[self._model.reason], f"It runs under the mode {type(mode).__name__}."))
+
+
+def _require(expected: Expected, module: Module) -> None:
+    """Raises `ModelError` for a setting that the graph does not have."""
+    if expected.kind and all(kind.__name__ != expected.kind for kind in type(module).__mro__):
+        raise ModelError(f"{expected.module} has {type(module).__name__} in place of {expected.kind}.")
+    for name, usual in expected.values.items():
+        actual = getattr(module, name, None)
+        is_near = isinstance(usual, float) and isinstance(actual, float) and math.isclose(actual, usual)
+        if not (is_near or (isinstance(actual, (*_SETTINGS, tuple)) and usual in (actual, (actual, actual)))):
+            raise ModelError(f"{expected.module or 'The network'} has {name} = {actual}, where {usual} is usual.")
+
 
 def _pads(layer: Module) -> bool:
-    return isinstance(layer, nn.Conv2d) and layer.kernel_size[0] > 1
+    return isinstance(layer, torch.nn.Conv2d) and layer.kernel_size[0] > 1
 
 
-def _odd_arithmetic(name: str, module: Module, rules: Rules) -> str | None:
-    """Settings that leave no trace in the weights."""
-    if isinstance(module, nn.Conv2d):
-        halves = name.removesuffix(".base_layer").endswith(_DOWNSAMPLERS)
-        padding = module.kernel_size[0] // 2 if rules.pads_downsampling or not halves else 0
-        usual = {"padding": padding, "dilation": 1, "stride": 1 + halves}
-        for setting, size in usual.items():
-            if (actual := getattr(module, setting)) not in (size, (size, size)):
-                return f"{setting} {actual}"
-    elif name.endswith(_ACTIVATIONS) and not isinstance(module, nn.SiLU):
-        return f"{type(module).__name__} in place of SiLU"
-    return None
-
-
-def _overrides(module: Module) -> list[str]:
+def _overrides(module: Module) -> set[str]:
     """The methods of its class that this one module has replaced."""
-    return [name for name, value in vars(module).items() if callable(value) and hasattr(type(module), name)]
+    return {name for name, value in vars(module).items() if callable(value) and hasattr(type(module), name)}
+
+
+def origin_of(function: Any) -> str:
+    return getattr(function, "__module__", None) or type(function).__name__
 
 
 def is_original(module: Module, name: str, function: Any) -> bool:

@@ -1,11 +1,9 @@
-"""The host's weights in the form that engines need, and what is derived from their values."""
+"""The host's weights during one pass, in the form that engines need, with all that is derived from their values."""
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Collection
 from functools import partial
-from typing import Any, Generic
 
 import torch
 from torch import Tensor
@@ -13,47 +11,20 @@ from torch import Tensor
 from ..engines import memory
 from ..engines.binding import Binding, Overlay, is_plain
 from ..engines.fingerprint import fingerprint
-from ..models.architecture import AnyDesign
 from . import fp8
 from .call import Call
-from .check import AnyCall
 from .faults import reason_for
+from .network import Inspection, Network, Outdated, Presumed
 from .reasons import Reason, Refused, Why
+from .stamp import Stamp, digest, versions
+from .watch import Watch
 
-_PAUSE_SECONDS = 1.0
 _SPARE_BYTES = 2 * 2**30  # for the picture itself: on Windows a full card crawls instead of failing
 # What TensorRT itself takes can make a Forge offload as much. Copies of up to this size need less room beside them.
 _FEW_BYTES = 256 * 2**20
 _SPARE_BESIDE_FEW = 768 * 2**20
-
-Derivation = Callable[[], Tensor]
-
-
-class Network(Binding, Generic[AnyDesign]):
-    """A host's network for the length of one call: its stored weights, by LDM key."""
-
-    def __init__(
-        self,
-        architecture: AnyDesign,
-        stored: Mapping[str, Tensor],
-        derivations: Mapping[str, Derivation],
-        blocks: Mapping[str, Any],
-        inspection: object,
-    ) -> None:
-        """`derivations` are for weights with an unmerged LoRA or a scale. `blocks` are the modules of the transformer
-        blocks. `inspection` is another object whenever a module has changed.
-        """
-        super().__init__(stored)
-        self.architecture, self.derivations, self.inspection = architecture, derivations, inspection
-        self.blocks = blocks
-
-    def confirm(self) -> None:
-        """Raises `Outdated` if the network was only presumed to be so, and is not."""
-
-    def value(self, key: str) -> Tensor:
-        """What PyTorch would compute with."""
-        with torch.no_grad():
-            return self.derivations[key]() if key in self.derivations else self[key].detach()
+# Making the copies costs several steps. After so many changes in a pass, they wait for so many calls without one.
+_FOLLOWED_CHANGES, _STEADY_CALLS = 2, 4
 
 
 def is_tight(device: torch.device) -> bool:
@@ -65,111 +36,203 @@ def room_for(size: int, device: torch.device) -> bool:
     return device.type != "cuda" or size + _SPARE_BYTES <= memory.free_bytes(device)
 
 
-def _half_bytes(host: Network, keys: list[str]) -> int:
-    return sum(2 * host[key].numel() for key in keys)
+class Weights:
+    """Each `look` finds out whether the weights have changed, and then drops what was derived from them."""
 
-
-def _are_few(size: int, call: AnyCall) -> bool:
-    """Never for a VAE, which needs all the memory that it can get."""
-    return isinstance(call, Call) and size <= _FEW_BYTES
-
-
-class HostWeights:
-    """Weights change in place with no sign, so copies and the fingerprint last for one sampling pass only."""
-
-    def __init__(self, dtype: str, on_gpu: bool, guess_passes: bool) -> None:
-        """Without `guess_passes`, the host calls `doubt` at the start of each."""
-        self._dtype, self._on_gpu, self._guess_passes = dtype, on_gpu, guess_passes
-        self._layout: object = None
-        self._device = torch.device("cpu")  # of the latest call
-        self._problem: Reason | None = None
-        self._awkward: list[str] = []  # those that an engine cannot read where they lie
+    def __init__(self, watch: Watch, on_gpu: bool) -> None:
+        self.changes = 0  # that were noticed; what was made at another count is stale
+        self._watch, self._on_gpu, self._dtype = watch, on_gpu, "float16" if on_gpu else "float32"
+        self._last: tuple[Inspection, object, list[int]] | None = None  # with the weights' layout and versions
+        self._stamp: Stamp | None = None
+        self._stamped: list[str] = []  # the weights from which something is derived
+        self._follows_all = False
+        self._changes_before_pass = self._steady_calls = 0
+        self._presumed_until: tuple[torch.device, int | None] | None = None
+        self._placement: tuple[torch.device, Reason | list[str]] | None = None
         self._copies = Binding({})
-        self._copies_current = False
-        self._fingerprint: str | None = None
-        self._timestep, self._last_call = 0.0, 0.0
-        self._unread: Tensor | None = None  # the timesteps of this call
-        self._calibrations = fp8.Calibrations()
         self._fp8_block: Tensor | None = None
+        self._checkpoint: str | None = None
+        self._fingerprint: str | None = None
         self._fp8: Binding | Reason | None = None
+        self._are_copies_current = self._is_checkpoint_current = False
 
-    def begin(self, host: Network, call: AnyCall) -> Reason | None:
-        """Starts a call. Returns why no engine can use these weights, if so."""
-        self._device = device = call.sample.device
-        self._unread = call.timesteps if self._guess_passes and isinstance(call, Call) else None
-        if (layout := (host.layout, host.inspection)) != self._layout:
-            self.release()
-            self._problem, self._awkward = None, list(host.derivations)
-            allowed = {device} if self._on_gpu else {device, torch.device("cpu")}
-            away = [key for key, weight in host.items() if weight.device not in allowed]
-            in_ram = all(host[key].device.type == "cpu" for key in away)
-            if away and not (in_ram and _are_few(_half_bytes(host, away), call)):
-                self._problem = Reason(Why.NO_GPU, f"{away[0]} is on {host[away[0]].device}.")
-            elif self._on_gpu:
-                known = {*host.derivations, *away}
-                self._awkward = [key for key in host if key in known or not is_plain(host[key], torch.float16)]
-        self._layout = layout  # the same objects compare at once
-        return self._problem
+    def presume(self) -> Network | None:
+        """The network as it was, if the last call ran on an engine and torch has given no memory back since.
 
-    def fingerprint(self, host: Network) -> str:
-        self._follow_passes()
-        self._fingerprint = self._fingerprint or fingerprint(
-            host, lambda key: host.value(key).to(self._device), self._dtype
-        )
-        return self._fingerprint
+        A CUDA graph can then read the addresses that it knows without harm, whatever has become of the weights.
+        """
+        until, self._presumed_until = self._presumed_until, None
+        if not (until and self._last and until[1] is not None and until[1] == _given_back(until[0])):
+            return None
+        return Presumed(*self._last[:2], self._look_unchanged)
 
-    def for_shared_engine(self, host: Network, call: AnyCall) -> Binding | Reason:
-        if not self._awkward:
-            return host
-        self._follow_passes()
-        if not self._copies:
-            size = _half_bytes(host, self._awkward)
-            allowance = _SPARE_BYTES - _SPARE_BESIDE_FEW if _are_few(size, call) else 0
-            if not room_for(size - allowance, call.sample.device):
-                return Reason(Why.NO_MEMORY, f"It needs fp16 copies of weights that take {size / 2**30:.2f} GiB.")
-            with torch.inference_mode(False):
-                empty = partial(torch.empty, dtype=getattr(torch, self._dtype), device=call.sample.device)
-                self._copies = Binding({key: empty(host[key].shape) for key in self._awkward})
-        if not self._copies_current:
-            for key, copy in self._copies.items():
-                copy.copy_(host.value(key))
-            self._copies_current = True
-        return Overlay(host, self._copies)
+    def allow_presuming(self, device: torch.device) -> None:
+        self._presumed_until = device, _given_back(device)
 
-    def for_fp8_engine(self, host: Network, call: Call) -> Binding | Reason:
-        self._follow_passes()
-        if self._fp8 is None:
-            try:
-                self._fp8 = self._rounded(host, call)
-            except (Refused, torch.cuda.OutOfMemoryError) as fault:
-                self._fp8, self._fp8_block = reason_for(fault, call.sample.device), None
-        return self._fp8 if isinstance(self._fp8, Reason) else Overlay(Overlay(host, self._copies), self._fp8)
+    def look(self) -> Network:
+        """Raises `Refused` where no engine may stand in for the network."""
+        network, last = self._watch.look(), self._last
+        self._last = now = network.inspection, network.layout, versions(network.tensors())
+        self._steady_calls += 1
+        if last and now[:2] != last[:2]:
+            self._copies, self._fp8_block, self._placement = Binding({}), None, None
+            self._stamp, self._stamped = None, []
+        if last and (now != last or not self._stamp_holds(network)):
+            self.note_change()
+            self._take_stamp(network)
+        return network
 
-    def _rounded(self, host: Network, call: Call) -> Binding | Reason:
-        if isinstance(plain := self.for_shared_engine(host, call), Reason):
-            return plain
-        size, device = fp8.bytes_for(host.architecture, self._dtype), call.sample.device
-        if self._fp8_block is None and not room_for(size, device):
-            return Reason(Why.NO_MEMORY, f"Its FP8 weights take {size / 2**30:.1f} GiB.")
-        inputs = self._calibrations.of(host.blocks, plain, call)
-        with torch.inference_mode(False):
-            if self._fp8_block is None:
-                self._fp8_block = torch.empty(size, dtype=torch.uint8, device=device)
-            return Binding(fp8.rounded(host.architecture, plain, inputs, self._dtype, self._fp8_block))
+    def note_change(self) -> None:
+        self.changes, self._steady_calls = self.changes + 1, 0
+        self._stamp = self._presumed_until = None
+        self._invalidate()
+
+    def start_pass(self) -> None:
+        """Between passes everything is derived anew, so that even an edit which no stamp shows is followed."""
+        self._changes_before_pass, self._presumed_until = self.changes, None
+        self._invalidate()
 
     def release(self) -> None:
-        self._copies, self._fp8_block = Binding({}), None
-        self.doubt()
+        """Frees the copies."""
+        self._copies, self._fp8_block, self._stamp, self._stamped = Binding({}), None, None, []
+        self.start_pass()
 
-    def doubt(self) -> None:
-        """The values may have changed."""
-        self._copies_current, self._fingerprint, self._fp8 = False, None, None
+    def obstacle(self, call: Call) -> Reason | None:
+        """Why no engine for this call can use these weights, if so."""
+        awkward = self._awkward(call)
+        if isinstance(awkward, Reason):
+            return awkward
+        return Reason(Why.CHANGING) if self._keep_changing and (awkward or call.design.features.fp8) else None
 
-    def _follow_passes(self) -> None:
-        """Timesteps fall within a pass. Reading one waits for the GPU, so it is done only where values matter."""
-        if self._unread is None:
-            return
-        timestep, now = float(self._unread[0]), time.monotonic()
-        if timestep >= self._timestep or now - self._last_call > _PAUSE_SECONDS:
-            self.doubt()
-        self._timestep, self._last_call, self._unread = timestep, now, None
+    def checkpoint(self, network: Network) -> str:
+        """Tells sets of stored weights apart by a sample of every tensor. A merged LoRA makes another set."""
+        if self._checkpoint is None or not (self._is_checkpoint_current or self._keep_changing):
+            self._checkpoint, self._is_checkpoint_current = digest(network.tensors()), True
+        return self._checkpoint
+
+    def fingerprint(self, call: Call) -> str | None:
+        """The checksum of every value, by which a baked engine is matched. None while they keep changing."""
+        network = call.network
+        if self._fingerprint is None and not self._keep_changing:
+            self.follow_all(network)
+            self._fingerprint = fingerprint(network, lambda key: network.value(key).to(call.device), self._dtype)
+        return self._fingerprint
+
+    def follow_all(self, network: Network) -> None:
+        """From now on, each look also compares the values of all weights."""
+        if not (self._stamp and self._follows_all):
+            self._follow(network, network)
+
+    def for_shared_engine(self, call: Call) -> Binding:
+        """Raises `Refused`."""
+        network, awkward = call.network, self._awkward(call)
+        if isinstance(awkward, Reason):
+            raise Refused(awkward)
+        if not awkward:
+            return network
+        if not self._copies:
+            size = _half_bytes(network, awkward)
+            allowance = _SPARE_BYTES - _SPARE_BESIDE_FEW if _are_few(size, call) else 0
+            if not room_for(size - allowance, call.device):
+                detail = f"It needs fp16 copies of weights that take {size / 2**30:.2f} GiB."
+                raise Refused(Reason(Why.NO_MEMORY, detail))
+            with torch.inference_mode(False):
+                empty = partial(torch.empty, dtype=getattr(torch, self._dtype), device=call.device)
+                self._copies = Binding({key: empty(network[key].shape) for key in awkward})
+        if not self._are_copies_current:
+            self._follow(network, awkward)
+            for key, copy in self._copies.items():
+                copy.copy_(network.value(key))
+            self._are_copies_current = True
+        return Overlay(network, self._copies)
+
+    def for_fp8_engine(self, call: Call, calibrations: fp8.Calibrations) -> Binding:
+        """Raises `Refused`, and does not try again until the weights change or another pass begins."""
+        if self._fp8 is None:
+            try:
+                self._fp8 = self._rounded(call, calibrations)
+            except (Refused, torch.cuda.OutOfMemoryError) as fault:
+                self._fp8, self._fp8_block = reason_for(fault, call.device), None
+        if isinstance(self._fp8, Reason):
+            raise Refused(self._fp8)
+        return Overlay(Overlay(call.network, self._copies), self._fp8)
+
+    @property
+    def _keep_changing(self) -> bool:
+        return self.changes - self._changes_before_pass > _FOLLOWED_CHANGES and self._steady_calls < _STEADY_CALLS
+
+    def _look_unchanged(self) -> Network:
+        changes = self.changes
+        try:
+            network = self.look()
+        except Refused:
+            raise Outdated from None
+        if self.changes != changes:
+            raise Outdated
+        return network
+
+    def _invalidate(self) -> None:
+        self._are_copies_current = self._is_checkpoint_current = False
+        self._fingerprint = self._fp8 = None
+
+    def _follow(self, network: Network, keys: Collection[str]) -> None:
+        if self._stamp is None or not set(self._stamped).issuperset(keys):
+            self._stamped = list(dict.fromkeys((*self._stamped, *keys)))
+            self._take_stamp(network)
+
+    def _take_stamp(self, network: Network) -> None:
+        derivations = network.inspection.derivations
+        sources = [derivations[key].sources for key in self._stamped if key in derivations]
+        self._follows_all = len(self._stamped) == len(network)
+        self._stamp = Stamp(sources, [network[key] for key in self._stamped]) if self._stamped else None
+
+    def _stamp_holds(self, network: Network) -> bool:
+        return self._stamp is None or self._stamp.holds(list(map(network.__getitem__, self._stamped)))
+
+    def _awkward(self, call: Call) -> list[str] | Reason:
+        """The weights that an engine cannot read where they lie, or why it cannot use them at all."""
+        if self._placement is None or self._placement[0] != call.device:
+            self._copies, self._fp8_block = Binding({}), None
+            self._invalidate()
+            self._placement = call.device, _awkward(call, self._on_gpu)
+        return self._placement[1]
+
+    def _rounded(self, call: Call, calibrations: fp8.Calibrations) -> Binding:
+        network, plain = call.network, self.for_shared_engine(call)
+        self.follow_all(network)
+        size = fp8.bytes_for(network.architecture, self._dtype)
+        if self._fp8_block is None and not room_for(size, call.device):
+            raise Refused(Reason(Why.NO_MEMORY, f"Its FP8 weights take {size / 2**30:.1f} GiB."))
+        inputs = calibrations.of(self.checkpoint(network), call)
+        with torch.inference_mode(False):
+            if self._fp8_block is None:
+                self._fp8_block = torch.empty(size, dtype=torch.uint8, device=call.device)
+            return Binding(fp8.rounded(network.architecture, plain, inputs, self._dtype, self._fp8_block))
+
+
+def _awkward(call: Call, on_gpu: bool) -> list[str] | Reason:
+    network, allowed = call.network, {call.device} if on_gpu else {call.device, torch.device("cpu")}
+    away = [key for key, weight in network.items() if weight.device not in allowed]
+    in_ram = all(network[key].device.type == "cpu" for key in away)
+    if away and not (in_ram and _are_few(_half_bytes(network, away), call)):
+        return Reason(Why.NO_GPU, f"{away[0]} is on {network[away[0]].device}.")
+    known = {*network.inspection.derivations, *away}
+    return [key for key in network if key in known or (on_gpu and not is_plain(network[key], torch.float16))]
+
+
+def _half_bytes(network: Network, keys: list[str]) -> int:
+    return sum(2 * network[key].numel() for key in keys)
+
+
+def _are_few(size: int, call: Call) -> bool:
+    """A VAE needs all the memory that it can get, so for it no copies count as few."""
+    return call.model.is_sampled and size <= _FEW_BYTES
+
+
+def _given_back(device: torch.device) -> int | None:
+    """The bytes that torch has returned to the driver since the start. None where the driver itself decides."""
+    if device.type != "cuda":
+        return 0  # the reference runner reads each weight at each call
+    if torch.cuda.get_allocator_backend() != "native":
+        return None
+    return torch.cuda.memory_stats_as_nested_dict(device)["reserved_bytes"]["all"]["freed"]

@@ -1,158 +1,181 @@
-"""Puts the swap on the host's networks for the length of each sampling pass, and takes it off again."""
+"""Begins a pass for each sampling, decoding, encoding and upscaling of the host's, and orders the builds they need."""
 
 from __future__ import annotations
 
+import logging
 import threading
 import time
-import weakref
-from collections.abc import Collection, Iterator
+from collections import Counter
+from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 from torch.nn import Module
 
 from ..engines.cache import EngineCache
 from ..engines.toolchain import chosen_runner
+from ..hosts.ldm import ControlNetTranslator
+from ..hosts.pictures import PictureTranslator
+from ..models.table import MODELS, UNET, Model, denoiser_for
+from ..swap.outcome import Ledger, Need, Outcome, Record
+from ..swap.passes import Pass
 from ..swap.reasons import Reason, Why
+from ..swap.state import Options, Waits
 from ..swap.step_caching import StepCaching
 from ..swap.swap import Swap
-from ..swap.watch import is_original
+from ..swap.translator import Translator
 from . import settings
-from .attachment import Attachment, unwatch
 from .host import Host
 from .janitor import Janitor
-from .passes import Pass
-from .picture_passes import PicturePasses
-from .preparer import Need, Preparer
+from .preparer import Preparer
+from .watches import Watches
+
+_log = logging.getLogger("trt_ext")
+
+
+@dataclass
+class _Sampling:
+    running: Pass
+    options: Options
+    denoiser: Module | None = None
+    is_hooked: bool = False
+    calls_when_due: int | None = None  # those recorded when the first step for this denoiser began
 
 
 class Controller:
     """Between passes no network has a hook of ours, and we hold neither its weights nor the engines' workspace."""
 
     def __init__(self, host: Host) -> None:
-        self.adapter, self.cache = host.adapter(), EngineCache(host.cache_folder())
+        self.adapter, self.cache, self.runner = host.adapter(), EngineCache(host.cache_folder()), chosen_runner()
         self.preparer = Preparer(host, self.cache)
-        self.swap = Swap(self.cache, chosen_runner(), self.adapter.attention, guess_passes=False)
-        self._pictures = {
-            network: PicturePasses(network, host, self.adapter, self.cache, self.preparer, self.swap.runner)
-            for network in ("vae-decoder", "vae-encoder", "upscaler")
-        }
-        self.passes: list[Pass] = []  # of the latest job, the running one included
         self._host = host
-        self._lock = threading.RLock()  # held throughout a pass
-        self.janitor = Janitor(self.swap, self.adapter.unet, self._lock)
-        # The UNet's, then one for each ControlNet: two on one engine would capture its CUDA graph at every call.
-        self._swaps = [self.swap]
+        self._lock = threading.RLock()  # it is held throughout a pass
+        # Each ControlNet of a pass has a swap of its own: two on one engine would capture its graph at every call.
+        self._swaps: dict[tuple[Model, int], Swap] = {}
+        self._ledgers = {model: Ledger(model) for model in MODELS.values()}
+        self.swap, self._ledger = self._swap_for(UNET), self._ledgers[UNET]
+        self.janitor = Janitor(self.swap, self.adapter.denoiser, self._lock)
         self._job: object = None
-        self._pass: Pass | None = None
-        self._unet: Module | None = None
-        self._attachment: Attachment | None = None
-        self._was_due = False
-        self._watched: weakref.WeakSet[Module] = weakref.WeakSet()
-        self._obstacles: dict[Need, Reason | None] = {}
+        self._failed_builds: dict[Need, Reason | None] = {}  # of this job
+        self._sampling: _Sampling | None = None
+        self._picturing: set[str] = set()
+        self._watches = Watches()
+
+    @property
+    def calls(self) -> Counter[str]:
+        """The denoiser's since the start, by an engine's id or "pytorch"."""
+        return self._ledger.calls
 
     @contextmanager
-    def sampling(self, preparation: str, caching: StepCaching, fp8: bool) -> Iterator[Pass]:
+    def sampling(self, preparation: str, caching: StepCaching, fp8: bool) -> Iterator[Record]:
         with self._lock:
-            if self._pass is not None:  # a sampler within a sampler
-                yield self._pass
+            if self._sampling:  # a sampler within a sampler
+                yield self._sampling.running.record
                 return
-            if self._job != (job := self._host.job()):
-                self._job, self.passes, self._obstacles = job, [], {}
-                self._refresh()
-            self._pass = current = Pass(preparation)
-            self.passes = [*self.passes[-15:], current]
-            self.swap.deep.setting, reused, started = caching, self.swap.deep.reused, time.perf_counter()
-            self.swap.wants_fp8 = fp8
-            self.swap.deep.start_pass()
-            try:
-                self._attach()
-                yield current
-            finally:
-                self._detach()
-                self._pass = self._unet = None
-                current.cached_calls = self.swap.deep.reused - reused
-                for swap in self._swaps:
-                    swap.release_memory()
-                self.janitor.start()
-            self.preparer.record_pass(current, time.perf_counter() - started)
+            with self._pass(preparation, covers=preparation == settings.BACKGROUND) as running:
+                self._sampling = _Sampling(running, _options(preparation)._replace(fp8=fp8, caching=caching))
+                try:
+                    self._follow_denoiser(self._sampling)
+                    yield running.record
+                finally:
+                    sampling, self._sampling = self._sampling, None
+                    self._leave_denoiser(sampling)
+                    self.janitor.start()
 
     @contextmanager
-    def picturing(self, network: str, module: Module, ran: Pass) -> Iterator[None]:
-        """The lock keeps other threads from the engines' stream, on which a CUDA graph may be being captured."""
-        with self._lock, self._pictures[network].running(module, ran):
-            yield
+    def picturing(self, network: str, module: Module, preparation: str) -> Iterator[Record]:
+        """Such a network gets engines for one size only: a dynamic one takes longer to prepare for each new size than
+        PyTorch needs for the whole pass. A live preview's calls, on another thread, are left alone.
+        """
+        with self._lock:
+            if network in self._picturing:  # a pass within a pass
+                yield Record()
+                return
+            self._picturing.add(network)
+            try:
+                with self._pass(preparation, one_thread=True) as running:
+                    model = MODELS[network]
+                    translator = PictureTranslator(module, model, self.adapter.rules)
+                    running.attach(translator, self._swap_for(model), self._ledgers[model], _options(preparation))
+                    yield running.record
+            finally:
+                self._picturing.discard(network)
 
     def step(self) -> None:
-        """Before each sampler step: a refiner may have brought another UNet."""
-        self._attach()
-        self._was_due = True
+        """It comes before each sampler step, since a refiner may have brought another denoiser."""
+        if sampling := self._sampling:
+            self._follow_denoiser(sampling)
+            if sampling.calls_when_due is None:
+                sampling.calls_when_due = sampling.running.record.outcomes.total()
 
     def switch_off(self) -> None:
         """Leaves nothing of ours on the model or the GPU. During a pass it does nothing; call it again after."""
-        if self._pass is None and self._lock.acquire(blocking=False):
+        if not (self._sampling or self._picturing) and self._lock.acquire(blocking=False):
             try:
-                for swap in self._swaps:
+                for swap in self._swaps.values():
                     swap.close()
-                for passes in self._pictures.values():
-                    passes.switch_off()
-                self.passes = []
-                self._watch_only(())
+                self._watches.keep_only(())
             finally:
                 self._lock.release()
 
-    def _attach(self) -> None:
-        if self._pass is None or (unet := self.adapter.unet()) is self._unet:
+    @contextmanager
+    def _pass(self, preparation: str, covers: bool = False, one_thread: bool = False) -> Iterator[Pass]:
+        """With `covers`, a network that has no engine with the default ranges gets one in the background."""
+        if self._job != (job := self._host.job()):
+            self._job, self._failed_builds = job, {}
+            for swap in self._swaps.values():
+                swap.refresh()
+        announce, started = self.preparer.cover if covers else None, time.perf_counter()
+        with Pass(lambda need, *_: self.preparer.wait_for(need), announce, self._failed_builds, one_thread) as running:
+            yield running
+        self.preparer.record_pass(running.record, preparation, time.perf_counter() - started)
+
+    def _follow_denoiser(self, sampling: _Sampling) -> None:
+        if (denoiser := self.adapter.denoiser()) is sampling.denoiser:
             return
-        self._detach()
-        self._unet = unet
-        if unet not in self._watched:
+        self._leave_denoiser(sampling)
+        sampling.denoiser, sampling.calls_when_due = denoiser, None
+        if denoiser not in self._watches:
             self.swap.unload_baked()
-            self._watch_only(())
-        if unet is None or not hasattr(unet, "input_blocks"):
-            self._pass.outcomes[Reason(Why.UNSUPPORTED)] += 1
+            self._watches.keep_only(())
+        if denoiser is None or (model := denoiser_for(denoiser)) is None:
+            sampling.running.record.outcomes[Reason(Why.UNSUPPORTED)] += 1
             return
-        own = vars(unet).get("forward")
-        if own is not None and not (is_original(unet, "forward", own) or self.adapter.knows_forward(own)):
-            origin = getattr(own, "__module__", None) or type(own).__name__
-            self._record(Reason(Why.MODIFIED, f"Its forward is replaced by {origin}."))
-            return
-        networks = dict.fromkeys([unet, *self.adapter.controlnets(unet.forward)])
-        self._watch_only(networks)
-        while len(self._swaps) < len(networks):
-            self._swaps.append(Swap(self.cache, self.swap.runner, self.adapter.attention, False, "controlnet"))
-        for swap in self._swaps:
-            swap.insist(self._pass.preparation == settings.WAIT)
-        swaps = dict(zip(networks, self._swaps, strict=False))
-        self._attachment, self._was_due = Attachment(self.adapter, self._pass, self._prepare, unet, swaps), False
+        try:
+            self._attach(sampling, denoiser, model)
+        except Exception as error:  # the host or an extension is not as we know it, and the job must go on
+            _log.debug("The networks cannot be hooked.", exc_info=True)
+            sampling.running.detach()
+            self._note(sampling, Reason(Why.MODIFIED, f"It cannot be hooked ({error!r})."))
 
-    def _detach(self) -> None:
-        attachment, self._attachment = self._attachment, None
-        if attachment is not None:
-            attachment.remove()
-            if self._was_due and not attachment.was_called and not self._host.interrupted():
-                self._record(Reason(Why.MODIFIED, "Another extension ran the UNet's blocks itself."))
+    def _attach(self, sampling: _Sampling, denoiser: Module, model: Model) -> None:
+        main = self.adapter.translator(denoiser, model)
+        controlnets = [ControlNetTranslator(net, main.rules) for net in dict.fromkeys(main.controlnets())]
+        places: list[tuple[Translator, int]] = [(main, 0), *((each, index) for index, each in enumerate(controlnets))]
+        self._watches.keep_only([translator.module for translator, _ in places])
+        for translator, index in places:
+            swap, ledger = self._swap_for(translator.model, index), self._ledgers[translator.model]
+            sampling.running.attach(translator, swap, ledger, sampling.options, self._watches.of(translator))
+        sampling.is_hooked = True
 
-    def _watch_only(self, networks: Collection[Module]) -> None:
-        for network in set(self._watched) - set(networks):
-            unwatch(network)
-        self._watched = weakref.WeakSet(networks)
+    def _leave_denoiser(self, sampling: _Sampling) -> None:
+        was_hooked, sampling.is_hooked = sampling.is_hooked, False
+        self._watches.drop_useless(keeping=sampling.denoiser)
+        sampling.running.detach()
+        was_skipped = sampling.calls_when_due == sampling.running.record.outcomes.total()
+        if was_hooked and was_skipped and not self._host.interrupted():
+            self._note(sampling, Reason(Why.MODIFIED, "Another extension ran the UNet's blocks itself."))
 
-    def _prepare(self, need: Need) -> Reason | None:
-        assert self._pass is not None
-        self._pass.needs[need] += 1
-        if self._pass.needs[need] == 1:
-            if self._pass.preparation == settings.BACKGROUND:
-                self.preparer.cover(need)
-            elif self._pass.preparation == settings.WAIT and need not in self._obstacles:
-                self._obstacles[need] = self.preparer.wait_for(need)
-                self._refresh()
-        return self._obstacles.get(need)
+    def _note(self, sampling: _Sampling, reason: Reason) -> None:
+        sampling.running.note(self._ledger, Outcome(reason))
 
-    def _refresh(self) -> None:
-        for swap in self._swaps:
-            swap.refresh()
+    def _swap_for(self, model: Model, index: int = 0) -> Swap:
+        if (model, index) not in self._swaps:
+            attention = self.adapter.attention if model.is_sampled else lambda: "its own attention"
+            self._swaps[model, index] = Swap(self.cache, self.runner, attention)
+        return self._swaps[model, index]
 
-    def _record(self, reason: Reason) -> None:
-        assert self._pass is not None
-        self.swap.ledger.note(reason)
-        self._pass.outcomes[reason] += 1
+
+def _options(preparation: str) -> Options:
+    waits = preparation == settings.WAIT
+    return Options(Waits.ALWAYS if waits else Waits.NEVER, insist=waits)

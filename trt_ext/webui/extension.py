@@ -20,8 +20,8 @@ from . import settings
 from .host import Host
 
 if TYPE_CHECKING:
+    from ..swap.outcome import Outcomes, Record
     from .controller import Controller
-    from .passes import Outcomes, Pass
 
 # A job's own values for two settings, as attributes of its processing object.
 JOB_ENABLED, JOB_PREPARATION = settings.ENABLED, settings.PREPARATION
@@ -137,11 +137,11 @@ class Extension:
         if controller is None or not hasattr(module, "named_modules"):
             yield
             return
-        from .passes import Pass, summary  # imports onnx
+        from .summary import summary  # imports onnx
 
-        ran = Pass(getattr(job, JOB_PREPARATION, self.host.option(settings.PREPARATION)))
+        preparation = getattr(job, JOB_PREPARATION, self.host.option(settings.PREPARATION))
         try:
-            with controller.picturing(network, module, ran):
+            with controller.picturing(network, module, preparation) as ran:
                 yield
         finally:
             self.apply_switch(keep_builds=hasattr(job, JOB_ENABLED))
@@ -186,13 +186,13 @@ class Extension:
             if hasattr(self._job, name) and not hasattr(job, name):
                 setattr(job, name, getattr(self._job, name))
 
-    def _report(self, job: Any, ran: Pass, caching: StepCaching) -> None:
-        from .passes import summary  # imports onnx
+    def _report(self, job: Any, ran: Record, caching: StepCaching) -> None:
+        from .summary import summary  # imports onnx
 
         if set(ran.outcomes) == {Reason(Why.UNSUPPORTED)}:
             _write_infotext(job, None)
             return
-        _write_infotext(job, ran.summary(), summary(ran.control_outcomes), ran.cached_calls, caching)
+        _write_infotext(job, summary(ran.outcomes), summary(ran.control_outcomes), ran.cached_calls, caching)
         if _is_detailing(job):  # the finished picture gets the outer job's infotext
             self._detailed += ran.outcomes
             self._parameters[f"ADetailer {INFOTEXT_KEY}"] = summary(self._detailed)

@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, suppress
 import torch
 from torch.nn import Module
 
+from ..models.table import denoiser_for
 from ..swap.swap import Swap
 
 _POLL_SECONDS = 1.0
@@ -18,8 +19,8 @@ _POLL_SECONDS = 1.0
 class Janitor:
     """`lock` is held throughout a sampling pass."""
 
-    def __init__(self, swap: Swap, unet: Callable[[], Module | None], lock: AbstractContextManager[object]) -> None:
-        self._swap, self._unet, self._lock = swap, unet, lock
+    def __init__(self, swap: Swap, denoiser: Callable[[], Module | None], lock: AbstractContextManager[object]) -> None:
+        self._swap, self._denoiser, self._lock = swap, denoiser, lock
         self.thread: threading.Thread | None = None
 
     def start(self) -> None:
@@ -32,13 +33,13 @@ class Janitor:
         while True:
             time.sleep(_POLL_SECONDS)
             with self._lock, suppress(RuntimeError):  # the host may be changing its model just now
-                if not (self._swap.holds_weights and self._is_loaded(self._unet())):
+                if not (self._swap.holds_weights and self._is_loaded(self._denoiser())):
                     self._swap.unload_baked()
                     self.thread = None
                     torch.cuda.empty_cache()
                     return
 
-    def _is_loaded(self, unet: Module | None) -> bool:
-        if unet is None or not hasattr(unet, "input_blocks"):
+    def _is_loaded(self, denoiser: Module | None) -> bool:
+        if denoiser is None or not denoiser_for(denoiser):
             return False
-        return all(weight.device == self._swap.device for weight in unet.parameters())
+        return all(weight.device == self._swap.device for weight in denoiser.parameters())

@@ -23,13 +23,14 @@ from ..models.unet.export import export_onnx
 from ..models.unet.recognise import family
 from ..swap import verdicts
 from ..swap.fp8 import refusal
+from ..swap.outcome import Need
 from ..swap.reasons import Reason
 from . import units
 from .builds import Build, Urgency
 from .catalogue import Listed
 from .controller import Controller
 from .host import Host
-from .preparer import Need, is_evictable
+from .preparer import is_evictable
 from .refusals import Refusal, Refused
 from .schemas import BuildInfo, Builds, CheckpointInfo, EngineInfo, Engines, Speed
 
@@ -64,7 +65,7 @@ class Library:
         return Toolchain.current(device=self._host.device_index())
 
     def fp8_refusal(self) -> Reason | None:
-        return refusal(self.controller.swap.runner, self._host.device_index())
+        return refusal(self.controller.runner, self._host.device_index())
 
     def require_fp8(self) -> None:
         if reason := self.fp8_refusal():

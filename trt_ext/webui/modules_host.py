@@ -37,14 +37,14 @@ class ModulesHost:
             raise SettingError(f"The WebUI did not save its settings ({error}). Check how it is started.") from error
 
     def adapter(self) -> Adapter:
-        extensions = Path(paths_internal.extensions_dir)
+        root, extensions = Path(paths_internal.script_path), Path(paths_internal.extensions_dir)
         if importlib.util.find_spec("modules_forge"):
             from ..hosts.forge import Forge
 
-            return Forge(extensions)
+            return Forge(root, extensions)
         from ..hosts.a1111 import A1111
 
-        return A1111(extensions)
+        return A1111(root, extensions)
 
     def cache_folder(self) -> Path:
         named = unquote(self.option(settings.CACHE) or "") or unquote(os.environ.get("TRT_EXT_CACHE", ""))

@@ -5,39 +5,24 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
 from ..engines.cache import EngineCache, Entry
-from ..engines.profile import LIMITS, Profile, Shape
-from ..engines.toolchain import REFERENCE, Toolchain, chosen_runner
+from ..engines.profile import LIMITS, Profile
+from ..engines.toolchain import REFERENCE, chosen_runner
 from ..errors import CacheError
-from ..models.architecture import Design
 from ..models.unet.recognise import family
+from ..swap.outcome import Need, Record
 from ..swap.reasons import Reason, Why
 from . import settings
 from .builds import Build, BuildQueue, Urgency
 from .host import Host
 
-if TYPE_CHECKING:
-    from .passes import Pass
-
 _GIB = 2**30
 _RAM_NEEDED = 2 * _GIB
 _VRAM_NEEDED = 1 * _GIB  # the child's CUDA context, while it compiles kernels
 _VRAM_NEEDED_BESIDE_A_JOB = 4 * _GIB  # the job has yet to decode its picture
-
-
-class Need(NamedTuple):
-    architecture: Design
-    toolchain: Toolchain
-    shape: Shape
-
-    @property
-    def size(self) -> Need:
-        """The same, whatever the prompt."""
-        return self._replace(shape=self.shape._replace(tokens=0))
 
 
 class Preparer:
@@ -51,11 +36,11 @@ class Preparer:
         """Sees to it that the model gets an engine with the default ranges."""
         self._add(need, Profile.default(family(need.architecture)), Urgency.COVERAGE)
 
-    def record_pass(self, ran: Pass, seconds: float) -> None:
-        if ran.preparation != settings.MANUAL:
+    def record_pass(self, ran: Record, preparation: str, seconds: float) -> None:
+        if preparation != settings.MANUAL:
             for need in ran.needs:
                 self._mend(need)
-        if ran.preparation == settings.BACKGROUND:
+        if preparation == settings.BACKGROUND:
             self.record({need: calls * seconds / ran.needs.total() for need, calls in ran.needs.items()})
 
     def record(self, seconds: Mapping[Need, float]) -> None:

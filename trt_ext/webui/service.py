@@ -69,7 +69,7 @@ class Service:
             library = self._parts[0]
             if refusal := library.fp8_refusal():
                 status.fp8.refusal = f"{refusal.why.value}\n{refusal.detail}"
-            status.queue, status.calls = library.builds(), dict(library.controller.swap.ledger.calls)
+            status.queue, status.calls = library.builds(), dict(library.controller.calls)
             shown = repr((library.revision(), list(self.host.checkpoints())))
             status.revision = hashlib.sha256(shown.encode()).hexdigest()[:12]
         return status

@@ -5,13 +5,12 @@ from __future__ import annotations
 from ..engines.cache import Entry
 from ..engines.profile import Profile
 from ..errors import ModelError
+from ..swap.outcome import MENDED_BY_A_BUILD, Need, Record
 from ..swap.reasons import Reason, Why
 from ..swap.router import misses
 from . import units
 from .catalogue import Listed
 from .library import Library
-from .passes import MENDED_BY_A_BUILD, Pass
-from .preparer import Need
 from .schemas import Fp8Info, Status
 
 
@@ -20,7 +19,7 @@ class Observer:
 
     def __init__(self, library: Library) -> None:
         self._library = library
-        self._passes: list[Pass] = []
+        self._passes: list[Record] = []
         self._checkpoint: Listed | None = None  # that was selected when those passes were first seen
 
     def status(self, checkpoint: Listed, wants_fp8: bool) -> Status:
@@ -61,7 +60,7 @@ class Observer:
         missed = [pair for ran in self._passes_of(checkpoint) for pair in list(ran.uncovered.items())]
         return [(need, why) for need, why in reversed(missed) if not any(_covers(entry, need) for entry in entries)]
 
-    def _passes_of(self, checkpoint: Listed) -> list[Pass]:
+    def _passes_of(self, checkpoint: Listed) -> list[Record]:
         if self._passes is not (passes := self._library.controller.passes):
             self._passes, self._checkpoint = passes, checkpoint
         return passes if self._checkpoint == checkpoint else []

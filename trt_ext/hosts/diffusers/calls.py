@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
+import sys
+import threading
+import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -11,11 +16,14 @@ from torch import Tensor
 from ...models import features
 from ...models.architecture import Architecture
 from ...models.controlnet import GUIDE
+from ...models.table import CONTROLNET, UNET, Model
 from ...swap.additions import Additions, FreeU, pack_image_prompt
-from ...swap.call import Call, Result
+from ...swap.call import SAMPLE, TIMESTEPS, Call, Inputs, Result, denoiser_inputs
+from ...swap.network import Network
 from ...swap.reasons import unusable
-from ...swap.weights import Network
-from .rules import IMAGE_ATTENTION, PERTURBED_ATTENTION
+from ...swap.stamp import Stamp
+from ...swap.translator import Arguments, Change, Forward, Run, Translator
+from .rules import IMAGE_ATTENTION, PERTURBED_ATTENTION, rules_for
 
 _USUAL = ("sample", "timestep", "encoder_hidden_states", "added_cond_kwargs", "return_dict")
 _SKIPS, _MIDDLE = "down_block_additional_residuals", "mid_block_additional_residual"
@@ -33,8 +41,8 @@ class _Processors(NamedTuple):
 
     @classmethod
     def of(cls, network: Network) -> _Processors:
-        own = {key: type(block.attn1.processor).__name__ for key, block in network.blocks.items()}
-        cross = {key: block.attn2.processor for key, block in network.blocks.items()}
+        own = {key: type(block.attn1.processor).__name__ for key, block in network.inspection.blocks.items()}
+        cross = {key: block.attn2.processor for key, block in network.inspection.blocks.items()}
         return cls(
             network.inspection,
             {key: processor for key, processor in cross.items() if type(processor).__name__ in IMAGE_ATTENTION},
@@ -42,36 +50,72 @@ class _Processors(NamedTuple):
         )
 
 
-class UNetCalls:
+class _ImagePrompts(NamedTuple):
+    """The IP-Adapters' keys and values, with all that they were made from."""
+
+    inspection: object
+    stamp: Stamp
+    embeddings: list[Tensor]
+    packed: list[Tensor]
+
+
+class _LastPrompt(threading.local):
+    tensor: Callable[[], object] = staticmethod(lambda: None)  # a weak reference
+
+
+class _DenoiserTranslator(Translator):
+    def __init__(self, module: Any, model: Model) -> None:
+        self._lora_scale, self._prompt = [1.0], _LastPrompt()
+        super().__init__(module, model, rules_for(self._lora_scale))
+
+    def begin_call(self, arguments: Arguments) -> Change:
+        """A pipeline keeps one prompt tensor for a pass."""
+        given = self._given(arguments)
+        self._lora_scale[0] = (given.get("cross_attention_kwargs") or {}).get("scale", 1.0)
+        prompt = given.get("encoder_hidden_states")
+        if not isinstance(prompt, Tensor) or self._prompt.tensor() is prompt:
+            return Change.NONE
+        self._prompt.tensor = weakref.ref(prompt)
+        self.forget()
+        return Change.NEW_PASS
+
+    def forget(self) -> None:
+        """Drops what was worked out for the last pass."""
+
+    def _given(self, arguments: Arguments) -> _Given:
+        names = _parameters(type(self.module).forward)
+        return dict(zip(names, arguments.args, strict=False), **arguments.kwargs)
+
+
+class UNetTranslator(_DenoiserTranslator):
     def __init__(self, module: Any) -> None:
-        self.module = module
-        self._images: tuple[object, list[Tensor], list[Tensor]] | None = None  # settings, embeddings, packed prompts
+        super().__init__(module, UNET)
+        self._images: _ImagePrompts | None = None
         self._special: _Processors | None = None
 
-    def read(self, network: Network, given: _Given, forward: Callable[..., Any]) -> tuple[Call, Architecture]:
-        def pytorch(sample: Tensor, timesteps: Tensor) -> Tensor:
-            used_up = {_ADAPTER: list(given[_ADAPTER])} if given.get(_ADAPTER) else {}
-            return forward(**given | used_up | {"sample": sample, "timestep": timesteps, "return_dict": False})[0]
+    def call(self, network: Network, forward: Forward, arguments: Arguments, run: Run) -> Any:
+        from diffusers.models.unets.unet_2d_condition import UNet2DConditionOutput
 
-        call = _call(self.module, given, (_SKIPS, _MIDDLE, _ADAPTER), ("image_embeds",), pytorch)
+        given = self._given(arguments)
+
+        def on_pytorch(inputs: Inputs) -> Tensor:
+            used_up = {_ADAPTER: list(given[_ADAPTER])} if given.get(_ADAPTER) else {}
+            return forward(**given | used_up | _replaced(inputs))[0]
+
+        inputs = _inputs(self.module, given, (_SKIPS, _MIDDLE, _ADAPTER), ("image_embeds",))
         additions = Additions(network.architecture)
         self._add_residuals(additions, given)
         additions.add_freeu(dict(self._freeu()))
         if self._special is None or self._special.inspection is not network.inspection:
             self._special = _Processors.of(network)
-        _add_perturbation(additions, self._special.perturbed, len(call.sample))
+        _add_perturbation(additions, self._special.perturbed, len(inputs[SAMPLE]))
         added = given.get("added_cond_kwargs") or {}
         additions.add_image_prompts(self._image_prompts(network, self._special.images, added))
-        return call._replace(more=additions.tensors), additions.architecture
-
-    def answer(self, result: Result, given: _Given) -> Any:
-        from diffusers.models.unets.unet_2d_condition import UNet2DConditionOutput
-
+        result = run(Call(network, additions.architecture, inputs | additions.tensors, on_pytorch))
         return UNet2DConditionOutput(sample=result) if given.get("return_dict", True) else (result,)
 
     def forget(self) -> None:
-        """Drops what was worked out for the last pass."""
-        self._images = self._special = None
+        self._images = None
 
     def _add_residuals(self, additions: Additions, given: _Given) -> None:
         skips, middle, adapter = given.get(_SKIPS), given.get(_MIDDLE), list(given.get(_ADAPTER) or ())
@@ -104,46 +148,48 @@ class UNetCalls:
         embeddings, projects = added.get("image_embeds"), getattr(self.module, "encoder_hid_proj", None) is not None
         if not (processors or projects):
             return []
-        if not (projects and isinstance(embeddings, list) and len(processors) == len(network.blocks)):
+        if not (projects and isinstance(embeddings, list) and len(processors) == len(network.inspection.blocks)):
             raise unusable("an IP-Adapter without a list of image embeddings, or on some layers only")
-        settings = network.inspection, repr([processor.scale for processor in processors.values()])
         known = self._images
-        if not (known and known[0] == settings and _equal(known[1], embeddings)):
+        is_current = known and known.inspection is network.inspection and _equal(known.embeddings, embeddings)
+        if not (known and is_current and known.stamp.holds()):
+            projection = self.module.encoder_hid_proj
+            stamp = Stamp((projection, *((processor, processor.scale) for processor in processors.values())))
             with torch.no_grad():
-                packed = list(_pack(network.architecture, processors, self.module.encoder_hid_proj(embeddings)))
-            known = self._images = settings, [embedding.clone() for embedding in embeddings], packed
-        return known[2]
+                packed = list(_pack(network.architecture, processors, projection(embeddings)))
+            copies = [embedding.clone() for embedding in embeddings]
+            known = self._images = _ImagePrompts(network.inspection, stamp, copies, packed)
+        return known.packed
 
 
-class ControlNetCalls:
+class ControlNetTranslator(_DenoiserTranslator):
     def __init__(self, module: Any) -> None:
-        self.module = module
+        super().__init__(module, CONTROLNET)
 
-    def read(self, network: Network, given: _Given, forward: Callable[..., Any]) -> tuple[Call, Architecture]:
-        def pytorch(sample: Tensor, timesteps: Tensor) -> list[Tensor]:
-            unscaled = {"conditioning_scale": 1.0, "guess_mode": False, "return_dict": False}
-            skips, middle = forward(**given | unscaled | {"sample": sample, "timestep": timesteps})
+    def call(self, network: Network, forward: Forward, arguments: Arguments, run: Run) -> Any:
+        given = self._given(arguments)
+
+        def on_pytorch(inputs: Inputs) -> list[Tensor]:
+            skips, middle = forward(**given | {"conditioning_scale": 1.0, "guess_mode": False} | _replaced(inputs))
             return [*skips, middle]
 
-        call = _call(self.module, given, ("controlnet_cond", "conditioning_scale", "guess_mode"), (), pytorch)
+        inputs = _inputs(self.module, given, ("controlnet_cond", "conditioning_scale", "guess_mode"), ())
         hint = given["controlnet_cond"]
         if self.module.config.controlnet_conditioning_channel_order == "bgr":
             hint = hint.flip(1)
         with torch.no_grad():
-            return call._replace(more={GUIDE: self.module.controlnet_cond_embedding(hint)}), network.architecture
+            inputs[GUIDE] = self.module.controlnet_cond_embedding(hint)
+        return self._answer(run(Call(network, network.architecture, inputs, on_pytorch)), given)
 
-    def answer(self, result: Result, given: _Given) -> Any:
+    def _answer(self, result: Result, given: _Given) -> Any:
         scales = [given.get("conditioning_scale", 1.0)] * len(result)
         if given.get("guess_mode"):
             scales = torch.logspace(-1, 0, len(result), device=result[0].device) * scales[0]
         *skips, middle = (residual * scale for residual, scale in zip(result, scales, strict=True))
         if not given.get("return_dict", True):
             return skips, middle
-        output = type(self.module).forward.__globals__["ControlNetOutput"]  # its module has moved between releases
+        output = sys.modules[type(self.module).__module__].ControlNetOutput  # its module has moved between releases
         return output(down_block_res_samples=skips, mid_block_res_sample=middle)
-
-    def forget(self) -> None:
-        """Nothing is kept between calls."""
 
 
 def vector(unet: Any, added: Mapping[str, Tensor]) -> Tensor:
@@ -152,36 +198,34 @@ def vector(unet: Any, added: Mapping[str, Tensor]) -> Tensor:
     return torch.cat([added["text_embeds"], sizes], dim=-1)
 
 
-def _call(
-    module: Any, given: _Given, arguments: Collection[str], conditions: Collection[str], pytorch: Callable[..., Any]
-) -> Call:
+@lru_cache(maxsize=8)
+def _parameters(forward: Forward) -> list[str]:
+    return list(inspect.signature(forward).parameters)[1:]
+
+
+def _inputs(module: Any, given: _Given, arguments: Collection[str], conditions: Collection[str]) -> dict[str, Tensor]:
     """`arguments`, and the `conditions` among added_cond_kwargs, are those that the caller sees to."""
-    sample, context, added = given["sample"], given["encoder_hidden_states"], given.get("added_cond_kwargs") or {}
+    sample, added = given.get("sample"), given.get("added_cond_kwargs") or {}
     used = [name for name, value in given.items() if name not in (*_USUAL, *arguments) and not _is_idle(value)]
     if used := used + sorted(added.keys() - {"text_embeds", "time_ids", *conditions}):
         raise unusable(used[0])
-    if not isinstance(context, Tensor):
-        raise unusable("a prompt that is not one tensor")
-    if torch.is_grad_enabled() and (module.training or _needs_gradients(given)):
-        raise unusable("gradients to compute")
+    if not isinstance(sample, Tensor) or "timestep" not in given:
+        raise unusable("no sample or no timestep")
     timesteps = torch.as_tensor(given["timestep"]).to(sample.device, torch.float32, non_blocking=True).flatten()
-    y = (
-        vector(module, added)
-        if hasattr(module, "add_time_proj") and {"text_embeds", "time_ids"} <= added.keys()
-        else None
-    )
-    return Call(sample, timesteps.expand(len(sample)) if len(timesteps) == 1 else timesteps, context, y, pytorch)
+    timesteps = timesteps.expand(len(sample)) if len(timesteps) == 1 else timesteps
+    has_vector = hasattr(module, "add_time_proj") and {"text_embeds", "time_ids"} <= added.keys()
+    y = vector(module, added) if has_vector else None
+    return denoiser_inputs(sample, timesteps, given.get("encoder_hidden_states"), y)
+
+
+def _replaced(inputs: Inputs) -> _Given:
+    """The arguments with which the host's forward makes a `Call`."""
+    return {"sample": inputs[SAMPLE], "timestep": inputs[TIMESTEPS], "return_dict": False}
 
 
 def _is_idle(argument: Any) -> bool:
     """Pipelines pass these whether or not their feature is in use. The scale of LoRAs goes into their weights."""
     return argument is None or (isinstance(argument, dict) and argument.keys() <= {"scale"})
-
-
-def _needs_gradients(value: Any) -> bool:
-    if isinstance(value, dict | list | tuple):
-        return any(map(_needs_gradients, value.values() if isinstance(value, dict) else value))
-    return getattr(value, "requires_grad", False)
 
 
 def _add_perturbation(additions: Additions, parts: Mapping[str, int], batch: int) -> None:

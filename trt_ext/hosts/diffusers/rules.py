@@ -3,59 +3,55 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
-from ...swap.watch import TORCH_LAYERS, Rules
-from ...swap.weights import Derivation
+from ...swap.network import Derivation
+from ...swap.trust import Trust
+from ...swap.watch import Rules
 
-# A LoRA's own matrices, and what `calls` runs on PyTorch: the image projections and a ControlNet's hint block.
-ASIDE = re.compile(r"\.lora_\w+|^(?!.*\.base_layer)(encoder_hid_proj|controlnet_cond_embedding|.*\.processor\.)")
+# A LoRA's own matrices, and what `calls` runs on PyTorch: the image projections.
+ASIDE = re.compile(r"\.lora_\w+|^(?!.*\.base_layer)(encoder_hid_proj|.*\.processor\.)")
 IMAGE_ATTENTION = {"IPAdapterAttnProcessor", "IPAdapterAttnProcessor2_0", "IPAdapterXFormersAttnProcessor"}
 # Into how many parts each cuts the batch. The last is the perturbed one.
 PERTURBED_ATTENTION = {"PAGIdentitySelfAttnProcessor2_0": 2, "PAGCFGIdentitySelfAttnProcessor2_0": 3}
 _PLAIN_ATTENTION = {"AttnProcessor", "AttnProcessor2_0", "SlicedAttnProcessor", "XFormersAttnProcessor"}
-_SCALES = ("output_scale_factor", "rescale_output_factor")
-_LORA_STATE = ("merged_adapters", "_disable_adapters", "_active_adapter")
+_LORA_STATE = ("scaling", "merged_adapters", "_disable_adapters", "_active_adapter")
 
 
-def rules_for(lora_scale: Callable[[], float]) -> Rules:
-    """`lora_scale` gives the scale that the running call asks for."""
+def rules_for(lora_scale: list[float]) -> Rules:
+    """`lora_scale` holds the scale that the running call asks for."""
 
     def derivation(layer: Any, leaf: str) -> Derivation | None:
         if leaf == "weight" and _is_lora(layer) and _unmerged(layer):
-            return lambda: _merged_weight(layer, lora_scale())
+            return Derivation(lambda: _merged_weight(layer, lora_scale[0]), (lora_scale, _lora_state(layer)))
         return None
 
-    watched = ("processor", *_SCALES, *_LORA_STATE)
-    return Rules(_objection, _foreign_code, watched, aside=ASIDE.search, derivation=derivation, dials=("scaling",))
+    return Rules(trust(), _objection, ("processor", *_LORA_STATE), aside=ASIDE.search, derivation=derivation)
+
+
+def trust() -> Trust:
+    """peft counts as the host's whether or not it is loaded yet."""
+    specs = filter(None, map(find_spec, ("diffusers", "peft")))
+    return Trust(folder for spec in specs for folder in spec.submodule_search_locations or ())
 
 
 def _objection(module: Module) -> str | None:
-    attributes = vars(module)
-    package = type(module).__module__.partition(".")[0]
     if _is_lora(module):
         return _lora_objection(module)
-    if package != "diffusers" and type(module) not in TORCH_LAYERS:
-        return f"the class {type(module).__qualname__} from {package}"
+    if type(module).__module__.startswith("peft."):
+        return f"the class {type(module).__qualname__} from peft"
     if (processor := getattr(module, "processor", None)) is not None:
         kind = type(processor)
         special = IMAGE_ATTENTION if module.is_cross_attention else PERTURBED_ATTENTION
         if kind.__name__ not in {*_PLAIN_ATTENTION, *special} or not kind.__module__.startswith("diffusers."):
             return f"the attention processor {kind.__name__}"
-    if scaled := next((name for name in _SCALES if attributes.get(name, 1) != 1), None):
-        return f"{scaled} = {attributes[scaled]}"
-    return "dropout" if _drops(module) else None
-
-
-def _foreign_code(function: Any) -> str | None:
-    package = getattr(function, "__globals__", {}).get("__name__", "elsewhere").partition(".")[0]
-    return None if package in ("torch", "diffusers", "peft") else package
+    return None
 
 
 def _drops(module: Module) -> bool:
@@ -85,6 +81,16 @@ def _lora_objection(layer: Any) -> str | None:
         if _drops(layer.lora_dropout[adapter]):
             return "a LoRA with dropout; call eval()"
     return None
+
+
+def _lora_state(layer: Any) -> tuple[object, ...]:
+    """All that `_merged_weight` reads of the adapters."""
+    groups = (layer.lora_A, layer.lora_B, layer.lora_magnitude_vector)
+    return (
+        layer.scaling,
+        layer.active_adapters,
+        *(group[name] for group in groups for name in _unmerged(layer) if name in group),
+    )
 
 
 def _merged_weight(layer: Any, scale: float) -> Tensor:

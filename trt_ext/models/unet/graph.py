@@ -18,6 +18,11 @@ def unet_graph(architecture: Architecture, dtype: str) -> Graph:
     return _UNet(architecture, Graph(dtype)).forward()
 
 
+def deep_features_join(architecture: Architecture) -> str:
+    """The first weight behind the deep features. A cached step runs two input blocks and two output blocks."""
+    return f"{architecture.decoder[-2][0].key}.in_layers.0.weight"
+
+
 class _UNet(Blocks):
     def forward(self) -> Graph:
         arch, g = self.arch, self.g

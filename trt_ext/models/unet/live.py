@@ -2,29 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 from ...errors import ModelError
 from ..architecture import Architecture
+from ..live import Aside, Expected, Live, convolutions, switches
 from . import diffusers_config, naming
-from .recognise import SUPPORTED, Settings, recognise
+from .recognise import SUPPORTED, Settings, interface_of, recognise
 
 if TYPE_CHECKING:
     from torch.nn import Module
 
 _FIRST_ATTENTION = ".transformer_blocks.0.attn1.to_q.weight"
+_TRANSFORMER_NORMS = (".norm1.weight", ".norm2.weight", ".norm3.weight")
+_MAP_NORMS = (".in_layers.0.weight", ".out_layers.0.weight")
 
 
-class LiveUNet(NamedTuple):
-    architecture: Architecture
-    names: dict[str, str]  # the module's name for each LDM key
-
-
-def recognise_module(
-    module: Module, trims_after_conv: bool = False, aside: Callable[[str], object] = lambda name: False
-) -> LiveUNet:
-    """`aside` picks, by name, the parameters that the caller sees to itself."""
+def recognise_module(module: Module, aside: Aside = lambda name: False) -> Live[Architecture]:
     parameters = {
         name: tuple(weight.shape)
         for name, weight in module.named_parameters(remove_duplicate=False)
@@ -46,5 +41,25 @@ def recognise_module(
         if key.endswith(_FIRST_ATTENTION)
     }
     norm = module.get_submodule(names[norm_key].removesuffix(".weight"))
-    settings = Settings(heads, getattr(norm, "num_groups", 0), getattr(norm, "eps", 0.0), trims_after_conv)
-    return LiveUNet(recognise({key: parameters[name] for key, name in names.items()}, settings), names)
+    settings = Settings(heads, getattr(norm, "num_groups", 0), getattr(norm, "eps", 0.0))
+    return Live(recognise({key: parameters[name] for key, name in names.items()}, settings), names)
+
+
+def expected(live: Live[Architecture], modules: Mapping[str, Any]) -> Iterator[Expected]:
+    architecture = live.architecture
+    yield from switches(modules)
+    yield from convolutions(live, interface_of(architecture).weights, halving=(".op.weight",))
+    for key in live.names:
+        if key.endswith(_MAP_NORMS) or key == "out.0.weight":
+            yield Expected(live.layer_name(key), {"num_groups": architecture.groups, "eps": architecture.epsilon})
+        elif key.endswith(".norm.weight"):
+            yield Expected(live.layer_name(key), {"num_groups": architecture.groups, "eps": 1e-6})
+        elif key.endswith(_TRANSFORMER_NORMS):
+            yield Expected(live.layer_name(key), {"eps": 1e-5})
+    for layer in architecture.layers:
+        for attention in (f"transformer_blocks.{index}.attn{n}" for index in range(layer.depth) for n in (1, 2)):
+            name = live.names[f"{layer.key}.{attention}.to_q.weight"].rpartition(".to_q.")[0]
+            usual = {"heads": layer.heads, "scale": (layer.channels // layer.heads) ** -0.5}
+            yield Expected(
+                name, {setting: value for setting, value in usual.items() if hasattr(modules[name], setting)}
+            )

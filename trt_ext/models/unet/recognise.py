@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 from ...errors import ModelError
 from ..architecture import Architecture, Block, Design, Layer
-from ..table import interface_of
+from ..controlnet import controlnet_graph
+from ..interface import Interface, interface
+from .graph import unet_graph
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -38,7 +40,6 @@ class Settings:
     heads: Mapping[str, int]
     groups: int = 32
     epsilon: float = 1e-5
-    trims_after_conv: bool = False
 
 
 def family(architecture: Design) -> str:
@@ -66,6 +67,10 @@ def recognise(shapes: Shapes, settings: Settings | None = None) -> Architecture:
             raise ModelError(f"It has tensors that we would ignore, such as {extra[0]}, as Union and Control-LoRA do.")
         raise _unknown(f"it has {len(extra)} tensors that we would ignore, such as {extra[0]}")
     return architecture
+
+
+def interface_of(architecture: Architecture) -> Interface:
+    return interface(unet_graph if architecture.network == "unet" else controlnet_graph, architecture)
 
 
 def _unknown(why: str) -> ModelError:
@@ -117,7 +122,6 @@ class _Reader:
             decoder=tuple(takewhile(bool, (self.block(f"output_blocks.{index}") for index in count()))),
             groups=settings.groups,
             epsilon=settings.epsilon,
-            trims_after_conv=settings.trims_after_conv and not self.is_controlnet,
             network="controlnet" if self.is_controlnet else "unet",
         )
 

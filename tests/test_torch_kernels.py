@@ -5,7 +5,7 @@ import tiny
 import torch
 
 from trt_ext.cli.pytorch import Inputs
-from trt_ext.engines import memory, twins
+from trt_ext.engines import memory, torch_kernels
 from trt_ext.swap.call import relative_error
 
 RUNNER = "tensorrt"
@@ -13,32 +13,32 @@ RUNNER = "tensorrt"
 
 def test_a_large_attention_is_made_by_rows_in_the_given_memory(monkeypatch):
     q, k, v = (torch.randn(3, length, 16) for length in (5, 7, 7))
-    whole = twins.run("attention 2", out := torch.zeros_like(q), q, k, v)
-    monkeypatch.setattr(twins, "_LARGEST_RESULT", 0)
-    assert twins.run("attention 2", out, q, k, v) is out is not whole
+    whole = torch_kernels.run("attention 2", out := torch.zeros_like(q), q, k, v)
+    monkeypatch.setattr(torch_kernels, "_LARGEST_RESULT", 0)
+    assert torch_kernels.run("attention 2", out, q, k, v) is out is not whole
     torch.testing.assert_close(out, whole)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("fp8", [False, True], ids=["fp16", "fp8"])
 def test_either_kernel_gives_the_result(fp8, common_cache, monkeypatch):
-    unet, ran, run, errors = tiny.unet(runner=RUNNER), set(), twins.run, []
+    unet, ran, run, errors = tiny.unet(runner=RUNNER), set(), torch_kernels.run, []
     inputs = Inputs.random(unet, tiny.SHAPE)
-    monkeypatch.setattr(twins, "run", lambda kernel, *given: ran.add(kernel.split()[0]) or run(kernel, *given))
-    for on_twin in (False, True):
-        monkeypatch.setattr(twins.Choices, "prefers_twin", lambda *given, on_twin=on_twin: on_twin)
+    monkeypatch.setattr(torch_kernels, "run", lambda kernel, *given: ran.add(kernel.split()[0]) or run(kernel, *given))
+    for on_torch in (False, True):
+        monkeypatch.setattr(torch_kernels.Choices, "prefers_torch", lambda *given, on_torch=on_torch: on_torch)
         with tiny.swapped(unet, common_cache, RUNNER, build=True, fp8=fp8) as swap:
             errors.append(relative_error(inputs.through(unet), tiny.on_pytorch(unet, inputs)))
         assert (swap.runner, swap.fp8_reason) == (RUNNER, None)
-        assert ran == ({"attention", "product", *["fp8-product"] * fp8} if on_twin else set())
+        assert ran == ({"attention", "product", *["fp8-product"] * fp8} if on_torch else set())
     assert max(errors) < (0.06 if fp8 else tiny.TOLERANCE[RUNNER])
 
 
 @pytest.mark.gpu
 def test_a_second_start_times_nothing_and_gives_the_same_bits(tmp_path, monkeypatch):
-    unet, timed, milliseconds, starts = tiny.unet(runner=RUNNER), [], twins._milliseconds, []
+    unet, timed, milliseconds, starts = tiny.unet(runner=RUNNER), [], torch_kernels._milliseconds, []
     inputs = Inputs.random(unet, tiny.SHAPE)
-    monkeypatch.setattr(twins, "_milliseconds", lambda *given: timed.append(1) or milliseconds(*given))
+    monkeypatch.setattr(torch_kernels, "_milliseconds", lambda *given: timed.append(1) or milliseconds(*given))
     for _ in range(2):
         with tiny.swapped(unet, tmp_path, RUNNER, build=True):
             starts.append((inputs.through(unet), len(timed)))
@@ -52,7 +52,10 @@ def test_a_choice_forced_by_a_full_card_is_not_kept(tmp_path):
     def short_of_memory():
         torch.empty(2**50, dtype=torch.uint8, device="cuda")
 
-    choices, pool = twins.Choices(tmp_path / "a.engine", "card"), memory.workspace(torch.device("cuda", 0)).pool()
+    choices, pool = (
+        torch_kernels.Choices(tmp_path / "a.engine", "card"),
+        memory.workspace(torch.device("cuda", 0)).pool(),
+    )
     large = torch.ones(4096, 4096, device="cuda")
-    assert not choices.prefers_twin("case", large.clone, short_of_memory, pool)
-    assert choices.prefers_twin("case", large.exp, large[0].exp, pool)
+    assert not choices.prefers_torch("case", large.clone, short_of_memory, pool)
+    assert choices.prefers_torch("case", large.exp, large[0].exp, pool)

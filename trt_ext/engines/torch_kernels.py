@@ -19,7 +19,7 @@ from torch.nn import functional
 from ..graph.nodes import ATTENTION, FP8_PRODUCT, PRODUCT
 from ..models.unet import fp8
 from . import archive
-from .memory import Pool
+from .capture import BrokenCapture, Pool
 
 _REPEATS = 3  # in one CUDA graph, whose launch would otherwise outweigh a small kernel
 _TIMINGS = 3
@@ -32,7 +32,7 @@ Work = Callable[[], object]
 def run(kernel: str, out: Tensor, *operands: Tensor) -> Tensor:
     """`operands` are the piece's inputs, then its weight. The result is `out`, or a new tensor of its shape."""
     kind, *sizes = kernel.split()
-    return _TWINS[kind](out, *operands, *map(int, sizes))
+    return _KERNELS[kind](out, *operands, *map(int, sizes))
 
 
 def _attention(out: Tensor, q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
@@ -60,7 +60,7 @@ def _fp8_scale(device: torch.device) -> Tensor:
     return torch.full((), fp8.SCALE, dtype=torch.float32, device=device)
 
 
-_TWINS: dict[str, Callable[..., Tensor]] = {ATTENTION: _attention, PRODUCT: _product, FP8_PRODUCT: _fp8_product}
+_KERNELS: dict[str, Callable[..., Tensor]] = {ATTENTION: _attention, PRODUCT: _product, FP8_PRODUCT: _fp8_product}
 
 
 class Choices:
@@ -71,7 +71,7 @@ class Choices:
         self._known: dict[str, bool] = {}
         self._has_news = False
 
-    def prefers_twin(self, case: str, plan: Work, twin: Work, pool: Pool) -> bool:
+    def prefers_torch(self, case: str, plan: Work, on_torch: Work, pool: Pool) -> bool:
         """`case` names the kernel and its shapes."""
         if torch.cuda.get_allocator_backend() != "native":  # a graph could then outlive the memory that cuBLAS took
             return False
@@ -81,8 +81,8 @@ class Choices:
             self._known |= self._saved()  # by an earlier start, another ControlNet or another WebUI
         if case not in self._known:
             try:
-                self._known[case] = _works(twin) and _milliseconds(twin, pool) < _milliseconds(plan, pool)
-            except torch.cuda.OutOfMemoryError:  # says nothing of a later day, so it is not kept
+                self._known[case] = _works(on_torch) and _milliseconds(on_torch, pool) < _milliseconds(plan, pool)
+            except (torch.cuda.OutOfMemoryError, BrokenCapture):  # says nothing of a later day, so it is not kept
                 return False
             self._has_news = True
         return self._known[case]
@@ -96,9 +96,9 @@ class Choices:
         return json.loads(archive.read_kernels(self._path) or b"{}")
 
 
-def _works(twin: Work) -> bool:
+def _works(on_torch: Work) -> bool:
     try:
-        twin()
+        on_torch()
     except torch.cuda.OutOfMemoryError:
         raise
     except (RuntimeError, TypeError) as error:  # an older torch, or a size that it refuses

@@ -1,0 +1,79 @@
+"""Other threads use the GPU while a CUDA graph is captured, as a WebUI's do on Save or Apply settings."""
+
+import threading
+
+import pytest
+import tiny
+import torch
+
+from trt_ext.cli.pytorch import Inputs
+from trt_ext.engines.tensorrt_session import TensorRtSession
+from trt_ext.swap.call import relative_error
+
+pytestmark = pytest.mark.gpu
+RUNNER = "tensorrt"
+
+
+def torch_gc():
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    torch.cuda.ipc_collect()
+
+
+def run_with_intruder(work, common_cache, monkeypatch):
+    """Another thread does `work` in the middle of the first capture. Returns its errors, and the captures made."""
+    unet, errors, captures, enqueue = tiny.unet(runner=RUNNER), [], [], TensorRtSession._enqueue
+    tiny.engine_for(unet, common_cache, runner=RUNNER)
+
+    def intrude():
+        try:
+            work()
+        except RuntimeError as error:
+            errors.append(error)
+
+    intruder = threading.Thread(target=intrude)
+
+    def interrupted(*arguments):
+        if torch.cuda.is_current_stream_capturing():
+            captures.append(1)
+            if len(captures) == 1:
+                intruder.start()
+                intruder.join(1)
+        enqueue(*arguments)
+
+    monkeypatch.setattr(TensorRtSession, "_enqueue", interrupted)
+    with tiny.swapped(unet, common_cache, RUNNER) as swap:
+        for _ in range(3):
+            tiny.assert_on_engine(swap, unet, RUNNER)
+    intruder.join()
+    assert torch.randn(9, device="cuda").isfinite().all()
+    torch.empty(2**28, dtype=torch.uint8, device="cuda")
+    reserved = torch.cuda.memory_reserved()
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() <= reserved - 2**28
+    return errors, len(captures)
+
+
+def test_a_thread_that_synchronises_and_empties_the_cache_waits_for_the_capture(common_cache, monkeypatch):
+    synchronize = torch.cuda.synchronize
+    assert run_with_intruder(torch_gc, common_cache, monkeypatch) == ([], 1)
+    assert torch.cuda.synchronize is synchronize
+
+
+def test_a_capture_that_is_broken_all_the_same_is_made_again_and_torch_stays_usable(common_cache, monkeypatch):
+    errors, captures = run_with_intruder(torch.cuda.synchronize, common_cache, monkeypatch)  # looked up beforehand
+    assert (len(errors), captures) == (1, 2)
+
+
+@pytest.mark.whole_card
+def test_between_passes_no_size_keeps_a_buffer(common_cache):
+    unet, held = tiny.unet(runner=RUNNER), []
+    tiny.engine_for(unet, common_cache, runner=RUNNER)
+    with tiny.swapped(unet, common_cache, RUNNER) as swap:
+        for height in (8, 9, 10, 8):
+            inputs = Inputs.random(unet, tiny.SHAPE._replace(height=height))
+            assert relative_error(inputs.through(unet), tiny.on_pytorch(unet, inputs)) < tiny.TOLERANCE[RUNNER]
+            del inputs
+            swap.release_memory()
+            held.append(torch.cuda.memory_allocated())
+    assert (swap.engine_calls, len(set(held))) == (4, 1)

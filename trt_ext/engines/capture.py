@@ -1,0 +1,92 @@
+"""Records CUDA graphs in a process whose other threads go on using the GPU.
+
+A device-wide wait from any thread ends a capture with an error, in both threads. The WebUIs do that, or empty torch's
+cache, when a user presses Save or Apply settings.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+
+from ..errors import RunError
+from ..runtime.gpu import driver
+
+_BREAK_A_CAPTURE = ("synchronize", "empty_cache", "ipc_collect")  # of `torch.cuda`
+_THREAD_LOCAL_MODE = 1  # CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+_capturing = threading.RLock()
+_log = logging.getLogger("trt_ext")
+
+
+class BrokenCapture(RunError):
+    """Something outside the work has ended the capture. Torch is usable again, and another try may succeed."""
+
+
+class Pool:
+    """The memory that PyTorch's kernels take inside CUDA graphs. It goes back when nobody holds this or its graphs.
+
+    They are captured on a stream that runs nothing else. The scratch memory that cuBLAS keeps for that stream is then
+    in the pool too, where no other work can be given it while a graph still uses it.
+    """
+
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        self._stream, self._id = stream, torch.cuda.graph_pool_handle()
+        self._first = self.capture(self._trifle)  # torch ends a pool that has no graph
+
+    def capture(self, work: Callable[[], object]) -> torch.cuda.CUDAGraph:
+        """Raises `BrokenCapture`, or whatever `work` raises by its own fault."""
+        graph = torch.cuda.CUDAGraph()
+        with _other_threads_waiting(), torch.cuda.stream(self._stream):
+            graph.capture_begin(self._id, capture_error_mode="thread_local")
+            try:
+                work()
+            finally:
+                self._end(graph)
+        return graph
+
+    def _end(self, graph: torch.cuda.CUDAGraph) -> None:
+        try:
+            graph.capture_end()
+        except RuntimeError as error:
+            # Torch's allocator and random generator now take the capture to be still running, and nothing but a
+            # `capture_end` that succeeds tells them otherwise. So the driver begins another for this graph to end.
+            _log.debug("A CUDA graph's capture was broken.", exc_info=True)
+            if driver().cuStreamBeginCapture_v2(ctypes.c_void_p(self._stream.cuda_stream), _THREAD_LOCAL_MODE) == 0:
+                with suppress(RuntimeError):  # the first launch may still report the old error
+                    self._trifle()
+                with suppress(RuntimeError):  # newer releases of torch have cleared up by themselves
+                    graph.capture_end()
+            cause = str(error).partition("\n")[0]
+            raise BrokenCapture(f"A CUDA graph could not be recorded ({cause}). Try again.") from None
+
+    def _trifle(self) -> None:
+        """Torch warns of a graph that is empty."""
+        torch.zeros(1, device=self._stream.device)
+
+
+@contextmanager
+def _other_threads_waiting() -> Iterator[None]:
+    """For this long, the functions of `torch.cuda` that would break a capture wait for its end."""
+
+    def waiting(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            with _capturing:
+                return function(*args, **kwargs)
+
+        return wrapper
+
+    with _capturing:
+        originals = {name: getattr(torch.cuda, name) for name in _BREAK_A_CAPTURE}
+        vars(torch.cuda).update({name: waiting(function) for name, function in originals.items()})
+        try:
+            yield
+        finally:
+            vars(torch.cuda).update(originals)

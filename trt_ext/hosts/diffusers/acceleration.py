@@ -1,0 +1,193 @@
+"""What `accelerate` returns: one pass over a pipeline's networks, which lasts until it is undone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from torch.nn import Module
+
+from ...engines.cache import EngineCache, Entry
+from ...models.table import VAE_DECODER, VAE_ENCODER, Model
+from ...swap.hook import hook_on
+from ...swap.outcome import Ledger
+from ...swap.passes import Pass
+from ...swap.reasons import Reason, Why
+from ...swap.state import Options, Waits
+from ...swap.step_caching import StepCaching
+from ...swap.swap import Swap
+from ...swap.translator import Translator
+from ...swap.watch import is_original
+from ..pictures import PictureTranslator
+from .builder import build_engine
+from .calls import ControlNetTranslator, UNetTranslator
+from .rules import rules_for
+
+
+class Accelerated:
+    """Tells what ran one network of a pipeline."""
+
+    def __init__(self, translator: Translator, owner: Pass, swap: Swap, in_use: Callable[[Module], bool]) -> None:
+        """`in_use` tells whether the pipeline still has the module."""
+        self._module, self._pass, self._swap, self._in_use = translator.module, owner, swap, in_use
+        self._ledger = Ledger(translator.model)
+        self._final: list[Entry | Reason | None] = []
+
+    @property
+    def engine_calls(self) -> int:
+        return self._ledger.calls.total() - self.pytorch_calls
+
+    @property
+    def pytorch_calls(self) -> int:
+        return self._ledger.calls["pytorch"]
+
+    @property
+    def runner(self) -> str | None:
+        """What ran the latest call: "tensorrt", "onnxruntime" or "pytorch"."""
+        ran = self._ran()
+        return ran.toolchain.runner if isinstance(ran, Entry) else ran and "pytorch"
+
+    @property
+    def engine(self) -> str | None:
+        """The id of the engine that ran the latest call, if one did."""
+        return ran.id if isinstance(ran := self._ran(), Entry) else None
+
+    @property
+    def reason(self) -> str | None:
+        """Why the latest call ran on PyTorch, if it did, or why calls no longer reach the engine."""
+        return str(ran) if isinstance(ran := self._ran(), Reason) else None
+
+    def _ran(self) -> Entry | Reason | None:
+        if self._final:
+            return self._final[0]
+        if bypass := self._bypass():
+            return bypass
+        hook = hook_on(self._module)  # it is another's where a later `accelerate` has taken the module over
+        last = (hook.owner.ledger_of(self._module) if hook else self._ledger).last
+        return last and last.ran
+
+    def _bypass(self) -> Reason | None:
+        if not self._in_use(self._module):
+            return Reason(Why.BYPASSED, "The pipeline has another network in its place. Accelerate it again.")
+        if is_compiled(self._module):
+            return Reason(Why.BYPASSED, "It is compiled with torch.compile.")
+        if not (self._pass.is_attached(self._module) or hook_on(self._module)):
+            return Reason(Why.BYPASSED, "A later `accelerate` took this network over, and was undone.")
+        if is_original(self._module, "forward", self._module.forward):
+            return Reason(Why.BYPASSED, "Its own forward was put back. Accelerate it again.")
+        return None
+
+    def _freeze(self) -> None:
+        """After `undo`, the attributes go on telling of the last call before it."""
+        self._final = [self._ran()]
+
+
+class Acceleration(Accelerated):
+    """It tells of the UNet, and holds the like for the other networks. In a `with`, it is undone at the end."""
+
+    def __init__(
+        self,
+        pipe: Any,
+        cache: EngineCache,
+        runner: str,
+        baked: bool,
+        build: bool,
+        insist: bool = False,
+        vae: bool = True,
+        caching: StepCaching | None = None,
+        fp8: bool = False,
+    ) -> None:
+        owner, in_use = Pass(partial(build_engine, cache)), _membership(pipe)
+        options = Options(Waits.UNLESS_SERVED if build else Waits.NEVER, insist=insist)
+
+        def swap_for(module: Module) -> Swap:
+            return Swap(cache, runner, partial(_attention_backend, module))
+
+        def attach(handle: Accelerated, translator: Translator, options: Options) -> Accelerated:
+            if earlier := hook_on(translator.module):
+                earlier.owner.hand_over(translator.module)
+            owner.attach(translator, handle._swap, handle._ledger, options)
+            return handle
+
+        def accelerated(translator: Translator) -> Accelerated:
+            return attach(Accelerated(translator, owner, swap_for(translator.module), in_use), translator, options)
+
+        def half(name: str, model: Model) -> Accelerated | None:
+            module = getattr(getattr(pipe, "vae", None), name, None)
+            if not (vae and _is_eager(module)):
+                return None
+            return accelerated(PictureTranslator(module, model, rules_for([1.0]), is_one_call_a_pass=True))
+
+        unet = UNetTranslator(getattr(pipe, "unet", pipe))
+        super().__init__(unet, owner, swap_for(unet.module), in_use)
+        with ExitStack() as undoing:
+            undoing.enter_context(owner)
+            attach(self, unet, options._replace(baked=baked, fp8=fp8, caching=caching or StepCaching()))
+            nets = filter(_is_eager, dict.fromkeys(_controlnets(pipe)))
+            self.controlnets = [accelerated(ControlNetTranslator(net)) for net in nets]
+            self.vae_decoder, self.vae_encoder = half("decoder", VAE_DECODER), half("encoder", VAE_ENCODER)
+            if isinstance(decoder := getattr(getattr(pipe, "vae", None), "decoder", None), Module):
+                undoing.enter_context(decoder.register_forward_pre_hook(lambda *_: owner.release_memory()))
+            self._undoing = undoing.pop_all()
+
+    @property
+    def cached_calls(self) -> int:
+        """Those of `engine_calls` that reused an earlier step's deep features."""
+        return self._pass.record.cached_calls
+
+    @property
+    def fp8_reason(self) -> str | None:
+        """Why the latest call did without FP8, where that was asked for."""
+        last = self._ledger.last
+        return str(last.without_fp8) if last and last.without_fp8 else None
+
+    def release_memory(self) -> None:
+        """Gives temporary VRAM back to torch until the next call. A pipeline does this before it decodes."""
+        self._pass.release_memory()
+
+    def undo(self) -> None:
+        """Gives the networks their own forward back, and frees the engines' memory."""
+        handles = list(filter(None, (self, *self.controlnets, self.vae_decoder, self.vae_encoder)))
+        for handle in handles:
+            handle._freeze()
+        self._undoing.close()
+        for handle in handles:
+            handle._swap.close()
+
+    def __enter__(self) -> Acceleration:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.undo()
+
+
+def is_compiled(network: object) -> bool:
+    """Whether its owner chose torch.compile for it, as a wrapper or in place."""
+    return hasattr(network, "_orig_mod") or getattr(network, "_compiled_call_impl", None) is not None
+
+
+def _is_eager(network: object) -> bool:
+    return isinstance(network, Module) and not is_compiled(network)
+
+
+def _controlnets(pipe: Any) -> list[Any]:
+    control = getattr(pipe, "controlnet", None)
+    return list(getattr(control, "nets", [control] if control else []))
+
+
+def _networks(pipe: Any) -> Iterator[object]:
+    yield getattr(pipe, "unet", pipe)
+    yield from _controlnets(pipe)
+    yield from (getattr(getattr(pipe, "vae", None), name, None) for name in ("decoder", "encoder"))
+
+
+def _membership(pipe: Any) -> Callable[[Module], bool]:
+    """Only the handles hold the pipeline. The hooks do not, so its other parts can be freed while the UNet lives."""
+    return lambda module: any(module is network for network in _networks(pipe))
+
+
+def _attention_backend(network: Module) -> str:
+    processors = (module.processor for module in network.modules() if hasattr(module, "processor"))
+    return next((type(processor).__name__ for processor in processors), "no attention")

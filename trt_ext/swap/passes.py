@@ -1,0 +1,194 @@
+"""A pass: the time for which a host's networks are hooked, and all that lasts just as long."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from ..engines.toolchain import REFERENCE
+from .call import Call, Result
+from .deep_features import DeepFeatures
+from .faults import OUT_OF_MEMORY
+from .hook import Hook
+from .network import Outdated
+from .outcome import Ledger, Need, Outcome, Record
+from .reasons import Reason, Refused, Why, unusable
+from .state import Options, PassState
+from .swap import Swap
+from .translator import Arguments, Change, Translator
+from .watch import Watch, origin_of
+from .weights import Weights
+
+# It returns once the engine is built, or with the reason why it is not.
+Builder = Callable[[Need, Call, Options], Reason | None]
+
+
+@dataclass
+class _Attachment:
+    translator: Translator
+    swap: Swap
+    ledger: Ledger
+    state: PassState
+    hook: Hook
+
+
+class Pass:
+    """It owns the hooks, the lock, the copies of weights and the record. Leaving it removes and frees them.
+
+    Calls from several threads take turns.
+    """
+
+    def __init__(
+        self,
+        build: Builder,
+        announce: Callable[[Need], None] | None = None,
+        failed_builds: dict[Need, Reason | None] | None = None,
+        one_thread: bool = False,
+    ) -> None:
+        """`announce` is told of each need once. `failed_builds` are not waited for again, and may outlast the pass.
+
+        With `one_thread`, calls from other threads than this go to PyTorch and are not recorded.
+        """
+        self.record = Record()
+        self._build, self._announce = build, announce
+        self._failed_builds = {} if failed_builds is None else failed_builds
+        self._thread = threading.get_ident() if one_thread else None
+        self._lock = threading.RLock()
+        self._attached: dict[Module, _Attachment] = {}
+
+    def __enter__(self) -> Pass:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.detach()
+
+    def attach(
+        self, translator: Translator, swap: Swap, ledger: Ledger, options: Options, watch: Watch | None = None
+    ) -> None:
+        """Hooks the translator's module. A `watch` from an earlier pass spares an inspection."""
+        module = translator.module
+        weights = Weights(watch or translator.new_watch(), on_gpu=swap.runner != REFERENCE)
+        state = PassState(options, weights, DeepFeatures(options.caching), self._failed_builds)
+        with self._lock:
+            hook = Hook(module, partial(self._handle, module), owner=self)
+            self._attached[module] = _Attachment(translator, swap, ledger, state, hook)
+
+    def detach(self, *modules: Module) -> None:
+        """Unhooks these modules, or else all, and frees what was held for them."""
+        with self._lock:
+            leaving = [self._attached.pop(each) for each in modules or list(self._attached) if each in self._attached]
+            for attachment in leaving:  # first, since freeing can fail on a broken GPU
+                attachment.hook.remove()
+            for attachment in leaving:
+                _release(attachment)
+
+    def hand_over(self, module: Module) -> None:
+        """Unhooks a module that another pass is about to hook, and unloads its engines."""
+        with self._lock:
+            swap = self._attached[module].swap
+            self.detach(module)
+            swap.close()
+
+    def ledger_of(self, module: Module) -> Ledger:
+        return self._attached[module].ledger
+
+    def is_attached(self, module: Module) -> bool:
+        return module in self._attached
+
+    def release_memory(self) -> None:
+        """Frees the copies and the workspace until the next call."""
+        with self._lock:
+            for attachment in self._attached.values():
+                _release(attachment)
+
+    def note(self, ledger: Ledger, outcome: Outcome) -> None:
+        new = [need for need, _ in outcome.needs if need not in self.record.needs]
+        self.record.note(ledger.model, outcome)
+        ledger.note(outcome)
+        if self._announce:
+            for need in new:
+                self._announce(need)
+
+    def _handle(self, module: Module, forward: Callable[..., Any], arguments: Arguments) -> Any:
+        if self._thread in (None, threading.get_ident()):
+            with self._lock:
+                if attachment := self._attached.get(module):  # the pass may have ended while this call waited
+                    return self._call(attachment, forward, arguments)
+        return forward(*arguments.args, **arguments.kwargs)
+
+    def _call(self, attachment: _Attachment, forward: Callable[..., Any], arguments: Arguments) -> Any:
+        translator, outcomes = attachment.translator, list[Outcome]()
+        try:
+            try:
+                return self._translate(attachment, forward, arguments, outcomes)
+            except Refused as refusal:
+                outcomes.append(Outcome(refusal.reason))
+            return forward(*arguments.args, **arguments.kwargs)
+        finally:
+            for outcome in outcomes:
+                self.note(attachment.ledger, outcome)
+            if translator.is_one_call_a_pass:
+                _release(attachment)
+
+    def _translate(
+        self, attachment: _Attachment, forward: Callable[..., Any], arguments: Arguments, outcomes: list[Outcome]
+    ) -> Any:
+        """Raises `Refused` for a call that only `forward` can make."""
+        translator, state = attachment.translator, attachment.state
+        if not translator.knows_forward(forward):
+            raise Refused(Reason(Why[translator.model.reason], f"Its forward is replaced by {origin_of(forward)}."))
+        if torch.is_grad_enabled() and _needs_gradients([*arguments, *translator.module.parameters()]):
+            raise unusable("gradients to compute")
+        change = translator.begin_call(arguments)
+        if change is Change.NEW_PASS:
+            state.weights.start_pass()
+            state.deep.start_pass()
+        elif change is Change.WEIGHTS:
+            state.weights.note_change()
+        run = partial(self._run, attachment, outcomes)
+        if (presumed := state.weights.presume()) is not None:
+            try:
+                try:
+                    return translator.call(presumed, forward, arguments, run)
+                except Refused:
+                    presumed.confirm()  # the refusal may be about what is no longer there
+                    raise
+            except Outdated:
+                outcomes.clear()
+        try:
+            network = state.weights.look()
+        except torch.cuda.OutOfMemoryError:
+            raise Refused(OUT_OF_MEMORY) from None
+        return translator.call(network, forward, arguments, run)
+
+    def _run(self, attachment: _Attachment, outcomes: list[Outcome], call: Call) -> Result:
+        """Each missing engine is waited for once at most."""
+        swap, state, built = attachment.swap, attachment.state, list[Need]()
+        try:
+            while isinstance(answer := swap.run(call, state), Need):
+                state.builds[answer] = self._build(answer, call, state.options)
+                built.append(answer)
+                swap.refresh()
+        finally:
+            for need in built:
+                if state.builds[need] is None:  # other weights may need another baked engine
+                    del state.builds[need]
+        outcomes.append(answer.outcome)
+        return answer.result
+
+
+def _release(attachment: _Attachment) -> None:
+    attachment.state.release()
+    attachment.swap.release_memory()
+
+
+def _needs_gradients(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return any(map(_needs_gradients, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, torch.Tensor) and value.requires_grad

@@ -1,0 +1,105 @@
+"""Whose code is this? Only the host's own and torch's are known to compute what the graph does."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import re
+import sys
+from collections.abc import Iterable
+from enum import Enum, auto
+from functools import cache
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+
+import torch
+
+
+class Owner(Enum):
+    HOST = auto()
+    TORCH = auto()
+    PYTHON = auto()  # the standard library, and our own wrappers
+    OTHER = auto()
+
+
+class Trust:
+    """Code is judged by the file that it was compiled from. `functools.wraps` lends a patch every other name."""
+
+    def __init__(self, places: Iterable[str | os.PathLike[str]], extensions: Path | None = None) -> None:
+        """`places` are the folders and files of the host's own code. `extensions` only helps to name a culprit."""
+        self._given, self._extensions = list(places), extensions
+        self._places = [_resolved(str(place)) for place in self._given]
+        self._owners: dict[str, Owner] = {}
+        self._libraries: set[str] = set()
+
+    def including(self, *modules: str) -> Trust:
+        """Also trusts these modules or packages, where they are loaded."""
+        return Trust([*self._given, *places_of(*modules)], self._extensions)
+
+    def owner(self, code: Any) -> Owner:
+        """`code` is a function, a builtin or a class."""
+        file, package = _source(code)
+        if file not in self._owners:
+            self._owners[file] = self._owner_of_file(file)
+        if self._owners[file] is not Owner.OTHER:
+            return self._owners[file]
+        if package == "torch" and not isinstance(code, FunctionType):  # its compiled parts have no file
+            return Owner.TORCH
+        return Owner.PYTHON if package in (*sys.stdlib_module_names, "trt_ext") else Owner.OTHER
+
+    def is_library(self, code: Any) -> bool:
+        """Whether it belongs to a package that the host's own source imports, such as einops or xformers."""
+        if (package := _source(code)[1]) and package not in self._libraries:
+            imports = re.compile(rf"^\s*(?:from|import) {re.escape(package)}\b", re.MULTILINE)
+            loaded = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+            prefixes = tuple(map(str, (*self._given, *self._places)))
+            files = (file for file in loaded if isinstance(file, str) and file.startswith(prefixes))
+            if package not in self._own_packages() and any(imports.search(_text(file)) for file in files):
+                self._libraries.add(package)
+        return package in self._libraries
+
+    def culprit(self, code: Any) -> str:
+        """Names the source of foreign code as a user knows it."""
+        file, package = _source(code)
+        if self._extensions and file:
+            path, folder = Path(file).absolute(), self._extensions.absolute()
+            if path.is_relative_to(folder):
+                return f"the extension {path.relative_to(folder).parts[0]}"
+        return package or Path(file).name or "unknown code"
+
+    def _own_packages(self) -> set[str]:
+        """An extension can add a module to a host's package that has no `__init__.py`."""
+        return {place.name for place in self._places} | {"scripts"}
+
+    def _owner_of_file(self, file: str) -> Owner:
+        if not file or file.startswith("<"):
+            return Owner.OTHER
+        if any(map(_resolved(file).is_relative_to, self._places)):
+            return Owner.HOST
+        return Owner.TORCH if _resolved(file).is_relative_to(_resolved(torch.__file__).parent) else Owner.OTHER
+
+
+def places_of(*modules: str) -> list[Path]:
+    """The folder of each loaded package, and the file of each loaded module."""
+    loaded = filter(None, map(sys.modules.get, modules))
+    return [Path(place) for module in loaded for place in getattr(module, "__path__", None) or [module.__file__]]
+
+
+def _source(code: Any) -> tuple[str, str]:
+    """The file that defines it, and the package that this file is imported under. Either may be empty."""
+    if isinstance(code, FunctionType):
+        name, file = code.__globals__.get("__name__"), code.__code__.co_filename
+        is_imported = getattr(sys.modules.get(str(name)), "__dict__", None) is code.__globals__
+        return file, str(name).partition(".")[0] if is_imported else ""
+    name = getattr(code, "__module__", None) or "builtins"
+    return getattr(sys.modules.get(name), "__dict__", {}).get("__file__") or "", name.partition(".")[0]
+
+
+@cache
+def _resolved(path: str) -> Path:
+    return Path(path).resolve()
+
+
+def _text(file: str) -> str:
+    return "".join(linecache.getlines(file))
