@@ -23,6 +23,7 @@ class Refusal(Enum):
     NOT_REPLACED = 409, "Not all of its engines have a replacement yet. Build these first, or delete its files by hand."
     QUEUE_FULL = 409, "The queue of builds is full. Wait for some to end, or cancel them."
     BUSY = 409, "This is already running. Wait for it to end."
+    OVERRIDDEN = 409, "The running job overrides this setting, and would undo the change. Try again when it has ended."
     NO_FP8 = 409, Why.NO_FP8.value
     BAKED_FP8 = 422, "A baked engine cannot use FP8. Leave out one of the two."
     NO_INSTALLING = 403, "This WebUI does not allow installing from the page. Close it and run the command shown."
