@@ -11,7 +11,8 @@
                 run.cached_calls > 0 && ` · ${t("Cached calls")} ${run.cached_calls}`),
             bar(run.seconds / longest),
             el("img", {src: run.picture, alt: run.runner}));
-        const verdict = speedup ? `${t("Speed-up")}: ${speedup.toFixed(2)}×` : `${t("The second picture did not run wholly on an engine.")} ${t(reason)} ${detail}`;
+        const fallback = engine.runner.includes("PyTorch") ? t("The second picture did not run wholly on an engine.") : "";
+        const verdict = speedup ? `${t("Speed-up")}: ${speedup.toFixed(2)}×` : `${fallback} ${t(reason)} ${detail}`.trim();
         return el("div", {id: "trt_ext_measurement"},
             el("p", {}, el("strong", {}, verdict)),
             el("p", {}, trtExt.withoutFp8(fp8Reason, fp8Detail)),

@@ -10,10 +10,11 @@
             engine: t("The latest job ran on an engine."),
             ready: t("An engine is ready. The next job uses it where it fits."),
         }[status.state] ?? t(status.reason);
-        const tone = {engine: "green", ready: "green", mixed: "amber", pytorch: "amber", unavailable: "red"}[status.state];
+        // Green is kept for a job that has run on engines. An engine that is merely ready has shown nothing yet.
+        const tone = {engine: "green", ready: "blue", mixed: "amber", pytorch: "amber", unavailable: "red"}[status.state];
         const fp8 = status.fp8.used ? " FP8" : "", withoutFp8 = trtExt.withoutFp8(status.fp8.reason, status.fp8.detail);
         const label = status.state === "mixed" ? `${status.runner}${fp8} + PyTorch` : `${t(status.runner)}${fp8}`;
-        return {tone: tone === "green" && withoutFp8 ? "amber" : tone ?? "grey", label, reason, detail: t(status.detail), withoutFp8};
+        return {tone: ["green", "blue"].includes(tone) && withoutFp8 ? "amber" : tone ?? "grey", label, reason, detail: t(status.detail), withoutFp8};
     }
 
     function coverButton(name) {
@@ -54,7 +55,8 @@
             const id = `trt_ext_${name}_badge`;
             if (!document.getElementById(id)) box.after(el("div", {id, class: "trt-ext trt-ext-badge"}));
             const building = live && live.queue.builds.some(build => build.state === "running");
-            const note = building ? t("Building an engine") : ["engine", "ready"].includes(live?.state) ? withoutFp8 : reason;
+            const usual = {engine: withoutFp8, ready: withoutFp8 || reason}[live?.state] ?? reason;
+            const note = building ? t("Building an engine") : usual;
             const properties = {type: "button", title: [reason, detail, withoutFp8].filter(Boolean).join(" "), onclick: openTab};
             document.getElementById(id).hidden = live?.state === "off";
             patch(document.getElementById(id), [

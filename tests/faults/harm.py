@@ -11,7 +11,8 @@ from webui.stand_in import StandIn
 from trt_ext.engines.profile import Profile, Shape
 from trt_ext.runtime.diagnosis import Diagnosis
 from trt_ext.webui import settings
-from trt_ext.webui.extension import INFOTEXT_KEY, JOB_ENABLED
+from trt_ext.webui.extension import JOB_ENABLED
+from trt_ext.webui.infotext import UNET_KEY
 
 JOB = {"width": 64, "height": 64, "steps": 1}
 FIXED = Profile.for_size(Shape(2, 8, 8, 77))  # of that job
@@ -90,7 +91,7 @@ class WebUi(StandIn):
         picture, infotext = self.generate(JOB, {})
         plain, _ = self.generate(JOB, {JOB_ENABLED: False})
         assert max(abs(ours - theirs) for ours, theirs in zip(picture.tobytes(), plain.tobytes(), strict=True)) <= 1
-        return infotext[INFOTEXT_KEY]
+        return infotext[UNET_KEY]
 
     def finished_builds(self):
         until(lambda: not any(build.open for build in self.queue.builds()))

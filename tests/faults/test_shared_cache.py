@@ -21,7 +21,7 @@ from trt_ext.engines.jobs import Control
 from trt_ext.engines.profile import Profile
 from trt_ext.errors import BuildCancelled
 from trt_ext.webui import settings
-from trt_ext.webui.extension import INFOTEXT_KEY
+from trt_ext.webui.infotext import UNET_KEY
 from trt_ext.webui.service import Service
 
 pytestmark = pytest.mark.child_process
@@ -75,7 +75,7 @@ def test_an_engine_deleted_in_mid_job_finishes_it(start, cache, entry):
         first = webui.unet(*inputs)
         cache.remove(entry.id)
         assert torch.equal(webui.unet(*inputs), first)
-    assert job.extra_generation_params[INFOTEXT_KEY] == f"{entry.toolchain.label} {entry.id}"
+    assert job.extra_generation_params[UNET_KEY] == f"{entry.toolchain.label} {entry.id}"
     assert webui.runner() == "PyTorch (no engine)"
 
 

@@ -52,3 +52,23 @@ def test_a_pasted_infotext_restores_it_or_switches_it_off(webui, cached):
     assert webui.ask("/probe/paste", {"text": with_it})[INTERVAL] == 2
     webui.ask("/tensorrt/v1/step-caching", {"interval": 3})
     assert webui.ask("/probe/paste", {"text": without})[INTERVAL] == 1
+
+
+def test_a_picture_on_pytorch_does_not_record_it(webui, cached):
+    webui.ask("/probe/patch/hook", {})
+    try:
+        _, text = cached()
+    finally:
+        webui.ask("/probe/undo", {})
+    assert "UNet runner: PyTorch (modified)" in text
+    assert "aching" not in text
+
+
+def test_a_pass_that_did_without_it_does_so_again_after_pasting(webui, cached):
+    hires = {"enable_hr": True, "hr_scale": 1, "hr_upscaler": "None", "hr_additional_modules": []}
+    try:
+        _, text = cached(overrides={settings.WITHOUT_STEP_CACHING: "Hires"}, denoising_strength=0.6, **hires)
+    finally:
+        webui.set(**{settings.WITHOUT_STEP_CACHING: ""})
+    assert ", Cached calls: 2, Hires Cached calls: 0, Without step caching: Hires" in text
+    assert webui.ask("/probe/paste", {"text": text})[settings.WITHOUT_STEP_CACHING] == "Hires"

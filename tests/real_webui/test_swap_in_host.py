@@ -123,6 +123,14 @@ def test_the_grid_has_an_axis(webui):
     assert ENGINE in on_text
     assert "UNet runner" not in off_text
     assert_agree(on, off)
+    assert webui.ask("/tensorrt/v1/status")["state"] == "mixed"
+    arguments[1] = "off\uff0c关"
+    arguments[
+        next(i for i, argument in enumerate(script["args"]) if "text input" in str(argument["label"]).lower())
+    ] = True
+    cells = webui.pictures(script_name="x/y/z plot", script_args=arguments)[-2:]
+    assert [np.array_equal(pixels, off) for pixels, _ in cells] == [True, True]
+    assert webui.ask("/tensorrt/v1/status")["state"] == "pytorch"
 
 
 def test_a_shape_used_again_gets_its_own_engine_but_not_within_the_job(webui):

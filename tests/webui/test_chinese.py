@@ -8,7 +8,7 @@ import pytest
 from trt_ext.engines.toolchain import REFERENCE, Toolchain
 from trt_ext.runtime.problems import MESSAGES
 from trt_ext.swap.reasons import Why
-from trt_ext.webui import languages, measure, service, settings, tasks
+from trt_ext.webui import languages, measure, service, settings, status, tasks
 from trt_ext.webui.refusals import Refusal
 
 CHINESE = json.loads(languages.CHINESE.read_bytes())
@@ -25,6 +25,7 @@ def test_it_is_complete():
         *(text for setting in settings.SETTINGS for text in (setting.label, *setting.choices)),
         *(f"({setting.note})" for setting in settings.SETTINGS if setting.note),  # as the hosts show it
         *(service.OFF, measure.WAITING, measure.WARMING, measure.TIMING, Toolchain(REFERENCE).label),
+        *(measure.BUILDING, measure.DISTURBED, status.SWITCHED_OFF, settings.SEE_TAB),
         tasks.SEE_CONSOLE,
         *FACTS,
     }

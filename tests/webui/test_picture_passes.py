@@ -221,4 +221,4 @@ def test_a_job_within_a_job_follows_the_cell_of_the_grid(host):
         assert decode(host)[1] == ""
         inner = SimpleNamespace(extra_generation_params={}, _ad_inner=True)
         with host.extension.sampling(inner):
-            assert host.extension.controller().passes == []
+            assert host.extension.latest_job.passes == ()

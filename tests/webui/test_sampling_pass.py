@@ -13,7 +13,7 @@ from trt_ext.engines.profile import Profile, Shape
 from trt_ext.swap import fp8
 from trt_ext.swap.reasons import Reason, Why
 from trt_ext.webui import janitor, settings
-from trt_ext.webui.extension import INFOTEXT_KEY
+from trt_ext.webui.infotext import UNET_KEY
 
 INPUTS = (torch.ones(2, 4, 8, 8), torch.ones(2), torch.ones(2, 77, 768))
 
@@ -34,7 +34,7 @@ def infotext(host, sample):
     job = SimpleNamespace(extra_generation_params={})
     with torch.no_grad(), host.extension.sampling(job):
         sample()
-    return job.extra_generation_params.get(INFOTEXT_KEY)
+    return job.extra_generation_params.get(UNET_KEY)
 
 
 def step(host):
@@ -140,9 +140,9 @@ def test_fp8_is_recorded_only_for_a_picture_that_had_it(host):
 
     assert sample(True) is True
     (entry,) = host.extension.controller().cache.entries()  # a job waits for no plain engine
-    assert parameters[INFOTEXT_KEY] == f"ONNX Runtime (reference) FP8 {entry.id}"
+    assert parameters[UNET_KEY] == f"ONNX Runtime (reference) FP8 {entry.id}"
     assert sample(False, is_hr_pass=True) is True
-    assert "FP8" not in parameters[f"Hires {INFOTEXT_KEY}"]
+    assert "FP8" not in parameters[f"Hires {UNET_KEY}"]
     assert sample(False, _ad_inner=True) is True
     assert sample(False) is None
     assert sample(True, is_hr_pass=True) is True
@@ -168,7 +168,7 @@ def test_a_job_on_an_older_card_waits_only_for_the_plain_engine(host, monkeypatc
     host.options |= {settings.PREPARATION: settings.WAIT, settings.FP8: True}
     _, parameters = host.generate({"width": 64, "height": 64, "steps": 1}, {})
     (entry,) = host.extension.controller().cache.entries()
-    assert (entry.purpose, parameters) == ([], {INFOTEXT_KEY: f"ONNX Runtime (reference) {entry.id}"})
+    assert (entry.purpose, parameters) == ([], {UNET_KEY: f"ONNX Runtime (reference) {entry.id}"})
 
 
 def test_an_infotext_without_fp8_switches_it_off(host):

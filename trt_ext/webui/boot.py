@@ -11,15 +11,13 @@ from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import gradio as gr
-from modules import localization, processing, script_callbacks, scripts, sd_samplers_common, shared
+from modules import localization, options, processing, script_callbacks, scripts, sd_samplers_common, shared
 
 from ..runtime.overrides import apply_settings
-from . import languages, routes, settings, tab
-from .extension import JOB_ENABLED, Extension
+from . import axis, languages, routes, settings, tab
+from .extension import Extension
 from .modules_host import ModulesHost
 from .service import Service
-
-_AXIS = "[TensorRT] Enabled"
 
 
 @functools.cache  # builds and loaded engines outlive Reload UI
@@ -64,6 +62,7 @@ def _wrap_pictures(wrappers: ExitStack, instance: Extension) -> None:
         return instance.picturing("upscaler", getattr(model, "model", model))  # spandrel wraps the module
 
     _wrap(wrappers, processing, "process_images_inner", lambda p, *_, **__: instance.processing(p))
+    _wrap(wrappers, scripts.ScriptRunner, "postprocess_image", lambda runner, p, *_, **__: instance.retouching(p))
     _wrap(wrappers, processing, "decode_latent_batch", lambda *_, **__: instance.picturing("vae-decoder"))
     _wrap(wrappers, processing, "images_tensor_to_samples", lambda *_, **__: instance.picturing("vae-encoder"))
     for name in ("modules.esrgan_model", "modules.realesrgan_model"):
@@ -102,20 +101,18 @@ def _add_settings() -> None:
             component = (gr.Slider, dict(zip(("minimum", "maximum", "step"), setting.slider, strict=True)))
         elif isinstance(setting.default, float):  # the hosts pick a component only for str, int and bool
             component = (gr.Number,)
-        info = shared.OptionInfo(
-            setting.default, setting.label, *component, section=("trt_ext", "TensorRT"), infotext=setting.infotext
-        )
+        # The hosts leave a section without an id off the Settings page.
+        section = (None if setting.key in settings.CHOSEN_IN_TAB else settings.SECTION, "TensorRT")
+        info = shared.OptionInfo(setting.default, setting.label, *component, section=section, infotext=setting.infotext)
         shared.opts.add_option(setting.key, info.info(setting.note) if setting.note else info)
         shared.opts.data.setdefault(setting.key, setting.default)  # or a job's override_settings would outlast it
+    note = options.OptionHTML(settings.SEE_TAB)
+    note.section = (settings.SECTION, "TensorRT")
+    shared.opts.add_option("trt_ext_see_tab", note)
     shared.opts.onchange(settings.ENABLED, extension().apply_switch, call=False)
 
 
 def _add_axis() -> None:
     for script in scripts.scripts_data:
-        grid = script.module
-        if script.path.endswith("xyz_grid.py") and all(axis.label != _AXIS for axis in grid.axis_options):
-            grid.axis_options.append(grid.AxisOption(_AXIS, str, _apply_axis, choices=lambda: ["True", "False"]))
-
-
-def _apply_axis(job: Any, value: str, values: object) -> None:
-    setattr(job, JOB_ENABLED, value.strip().lower() in ("true", "on", "yes", "1"))
+        if script.path.endswith("xyz_grid.py"):
+            axis.add_to(script.module)

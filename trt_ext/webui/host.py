@@ -15,29 +15,29 @@ if TYPE_CHECKING:
 
 class Host(Protocol):
     def option(self, key: str) -> Any:
-        """The value of one of our settings."""
+        """Returns the value of one of our settings."""
 
     def store(self, options: Mapping[str, Any]) -> None:
-        """Changes settings of ours, for good."""
+        """Changes and saves settings. They must be in `settings.CHOSEN_IN_TAB`, or Apply settings would undo it."""
 
     def adapter(self) -> Adapter:
-        """Imports torch and onnx."""
+        """Makes the adapter for this host's networks, which imports torch and onnx."""
 
     def cache_folder(self) -> Path: ...
 
     def models_folder(self) -> Path: ...
 
     def checkpoints(self) -> dict[str, Path]:
-        """By the name that the host shows."""
+        """Returns the checkpoints' files by the names that the host shows."""
 
     def selected_checkpoint(self) -> str | None:
-        """One of those names. The Forges load it only when a job needs it."""
+        """Returns the selected checkpoint's name. The Forges load it only when a job needs it."""
 
     def device_index(self) -> int:
-        """Of the GPU that the host samples on; 0 without one."""
+        """Returns the index of the GPU that the host samples on, or 0 without one."""
 
     def job(self) -> object:
-        """Stays equal throughout one press of Generate or one API call, a whole X/Y/Z grid included."""
+        """Returns a value that stays equal throughout one press of Generate or API call, even for a whole grid."""
 
     def busy(self) -> bool:
         """Whether a job is running."""

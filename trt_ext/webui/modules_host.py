@@ -29,6 +29,9 @@ class ModulesHost:
         return shared.opts.data.get(key, _DEFAULTS[key])
 
     def store(self, options: Mapping[str, Any]) -> None:
+        # The host cannot tell that settings which are not on its page belong to our section.
+        if settings.SECTION in map(str.strip, (shared.cmd_opts.freeze_settings_in_sections or "").split(",")):
+            raise SettingError("The settings are frozen by --freeze-settings-in-sections. Start the WebUI without it.")
         try:
             for key, value in options.items():
                 setattr(shared.opts, key, value)

@@ -175,7 +175,7 @@ class Measurement(BaseModel):
     request: MeasureRequest
     pytorch: Run
     engine: Run
-    speedup: float | None  # None unless every call of the second picture ran on an engine
+    speedup: float | None  # It is None after a fallback, a build or a check in the timed jobs; `reason` says which.
     reason: str
     detail: str
     fp8_reason: str  # why the second picture did without FP8, where that is on

@@ -76,7 +76,8 @@ class Service:
 
     def set_step_caching(self, choice: StepCachingChoice) -> StepCachingChoice:
         caching = StepCaching(choice.interval, choice.start, choice.end)
-        self.host.store(dict(zip(settings.STEP_CACHING, astuple(caching), strict=True)))
+        values = dict(zip(settings.STEP_CACHING, astuple(caching), strict=True))
+        self._store(values | {settings.WITHOUT_STEP_CACHING: ""})
         return choice
 
     def set_fp8(self, choice: Fp8Choice) -> Fp8Choice:
@@ -84,7 +85,7 @@ class Service:
         if choice.enabled:
             self.library().require_fp8()
         changes = choice.enabled != self._extension.wants_fp8()
-        self.host.store({settings.FP8: choice.enabled})
+        self._store({settings.FP8: choice.enabled, settings.WITHOUT_FP8: ""})
         if changes and self._parts:
             self._parts[1].forget()
         return choice
@@ -140,6 +141,12 @@ class Service:
 
         return self.tasks.start("repair", work)
 
+    def _store(self, options: dict[str, object]) -> None:
+        """When a job ends, the host puts back the values that its overrides have replaced."""
+        if self._extension.is_overridden(options):
+            raise Refused(Refusal.OVERRIDDEN)
+        self.host.store(options)
+
     def _activity(self, checkpoint: catalogue.Listed | None) -> Status:
         if not self.host.option(settings.ENABLED):
             return Status(state="off", reason=OFF)
@@ -157,5 +164,5 @@ class Service:
                 from .status import Observer
 
                 library = Library(self.host, controller)
-                self._parts = library, Observer(library)
+                self._parts = library, Observer(library, self._extension)
             return self._parts

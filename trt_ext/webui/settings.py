@@ -1,4 +1,4 @@
-"""The extension's settings, as rows for the host's Settings page."""
+"""The extension's settings, which the host stores."""
 
 from __future__ import annotations
 
@@ -15,7 +15,15 @@ BUDGET = "trt_ext_disk_budget"
 CACHE = "trt_ext_cache"
 FP8 = "trt_ext_fp8"
 STEP_CACHING = ("trt_ext_step_caching", "trt_ext_step_caching_from", "trt_ext_step_caching_to")
-FP8_KEY = "FP8"  # in the infotext
+WITHOUT_STEP_CACHING, WITHOUT_FP8 = "trt_ext_without_step_caching", "trt_ext_without_fp8"
+# These are keys of the infotext.
+FP8_KEY, WITHOUT_STEP_CACHING_KEY, WITHOUT_FP8_KEY = "FP8", "Without step caching", "Without FP8"
+
+# Apply settings writes back every value that the Settings page holds, however long ago that page was loaded. So the
+# settings that the tab or its routes change have no control there.
+CHOSEN_IN_TAB = (FP8, WITHOUT_FP8, *STEP_CACHING, WITHOUT_STEP_CACHING)
+SEE_TAB = "FP8 and step caching are chosen in the TensorRT tab."
+SECTION = "trt_ext"
 
 BACKGROUND, WAIT, MANUAL = "In the background", "Jobs wait for them", "Only when I ask"
 
@@ -26,8 +34,8 @@ class Setting(NamedTuple):
     label: str
     note: str = ""
     choices: tuple[str, ...] = ()
-    slider: tuple[float, float, float] | None = None  # its minimum, maximum and step
-    infotext: str | None = None  # the key under which a picture records it, and from which it is restored
+    slider: tuple[float, float, float] | None = None  # These are its minimum, maximum and step.
+    infotext: str | None = None  # A picture records the value under this key, and pasting restores it.
 
 
 SETTINGS = (
@@ -61,6 +69,8 @@ SETTINGS = (
         slider=(0, 1, 0.05),
         infotext="Step caching to",
     ),
+    Setting(WITHOUT_STEP_CACHING, "", "Passes without step caching", infotext=WITHOUT_STEP_CACHING_KEY),
+    Setting(WITHOUT_FP8, "", "Passes without FP8", infotext=WITHOUT_FP8_KEY),
     Setting(BUDGET, 20.0, "Disk budget for engines, in GB", "0 means no limit"),
     Setting(CACHE, "", "Folder for engines", "empty means models/TensorRT; needs a restart"),
     Setting(PRODUCT_SETTING, PRODUCT_CHOICES[0], "Kind of TensorRT", "needs a restart", PRODUCT_CHOICES),

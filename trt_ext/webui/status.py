@@ -1,69 +1,83 @@
-"""What runs the selected checkpoint's UNet, and why. Cheap enough to poll. Imports onnx."""
+"""Tells what runs the selected checkpoint's UNet, and why. It is cheap enough to poll, and imports onnx."""
 
 from __future__ import annotations
 
 from ..engines.cache import Entry
 from ..engines.profile import Profile
 from ..errors import ModelError
-from ..swap.outcome import MENDED_BY_A_BUILD, Need, Record
 from ..swap.reasons import Reason, Why
 from ..swap.router import misses
 from . import units
 from .catalogue import Listed
+from .extension import Extension, LatestJob
 from .library import Library
+from ..swap.outcome import MENDED_BY_A_BUILD, Need
 from .schemas import Fp8Info, Status
+
+SWITCHED_OFF = "TensorRT was switched off for the latest job, or for a part of it."
 
 
 class Observer:
-    """Goes by the latest job where that still says something, and otherwise by the cache."""
+    """Goes by the latest job where that still says something, and otherwise by the cache.
 
-    def __init__(self, library: Library) -> None:
-        self._library = library
-        self._passes: list[Record] = []
-        self._checkpoint: Listed | None = None  # that was selected when those passes were first seen
+    The state is "engine" only if every call of the latest job ran on one.
+    """
+
+    def __init__(self, library: Library, extension: Extension) -> None:
+        self._library, self._extension = library, extension
+        self._job = LatestJob()
+        self._checkpoint: Listed | None = None  # This one was selected when that job was first seen.
 
     def status(self, checkpoint: Listed, wants_fp8: bool) -> Status:
-        passes, entries = self._passes_of(checkpoint), self._library.entries()
-        outcomes = [outcome for ran in passes for outcome in (*ran.outcomes, *ran.control_outcomes)]
-        engines = list(dict.fromkeys(o for o in outcomes if isinstance(o, Entry) and o in entries))
-        reasons = [o for o in outcomes if isinstance(o, Reason) and o.why not in MENDED_BY_A_BUILD]
+        job, entries = self._job_of(checkpoint), self._library.entries()
+        passes = job.passes
+        outcomes = dict.fromkeys(outcome for ran in passes for outcome in (*ran.outcomes, *ran.control_outcomes))
+        engines = [o for o in outcomes if isinstance(o, Entry) and o in entries]
+        fallbacks = [o for o in outcomes if isinstance(o, Reason)]
         uncovered = self._uncovered(checkpoint)
-        reasons = [reason for need, reason in uncovered if not need.architecture.features.fp8] or reasons
-        if not (engines or reasons):
+        reasons = [reason for need, reason in uncovered if not need.architecture.features.fp8]
+        reasons += [reason for reason in fallbacks if reason.why not in MENDED_BY_A_BUILD]
+        if engines and not reasons and _lacks_an_engine(job, entries):  # A refiner may have none, say.
+            reasons = fallbacks
+        if not (reasons or job.had_pass_switched_off) and (fallbacks or not engines):
             return self._foreseen(checkpoint, entries, wants_fp8)
         without_fp8 = [reason for ran in passes for reason in ran.without_fp8 if reason.why not in MENDED_BY_A_BUILD]
         without_fp8 += [reason for need, reason in uncovered if need.architecture.features.fp8]
         fp8 = _fp8_info(any(engine.features.fp8 for engine in engines), next(iter(without_fp8), None))
         status = Status(state="pytorch", engines=[engine.id for engine in engines], fp8=fp8)
+        unsupported = any(reason.why is Why.UNSUPPORTED for reason in reasons)
         if engines:
-            status.state, status.runner = "mixed" if reasons else "engine", engines[-1].toolchain.label
-        elif reasons[0].why is Why.UNSUPPORTED or self._foreseen(checkpoint, entries, False).state == "unsupported":
+            status.state = "mixed" if reasons or job.had_pass_switched_off else "engine"
+            status.runner = engines[-1].toolchain.label
+        elif unsupported or self._foreseen(checkpoint, entries, False).state == "unsupported":
             status.state = "unsupported"
         if reasons:
             status.reason, status.detail = reasons[0].why.value, reasons[0].detail
+        elif job.had_pass_switched_off:
+            status.reason = SWITCHED_OFF
         if uncovered and (shape := uncovered[0][0].shape).is_within_limits:
             status.missed = units.to_ranges(Profile.fixed(shape))
         return status
 
     def missed(self, checkpoint: Listed) -> list[Need]:
-        """The latest job's last call that no engine covers, then those of its other networks at that shape."""
+        """Returns the latest job's last call that no engine covers, then those of its other networks at that shape."""
         needs = [need for need, _ in self._uncovered(checkpoint)]
         return [need for need in needs if need.shape == needs[0].shape]
 
     def forget(self) -> None:
-        """The latest job says nothing about the next."""
-        self._passes, self._checkpoint = self._library.controller.passes, None
+        """Stops going by the latest job, after a change that makes it say nothing about the next."""
+        self._job, self._checkpoint = self._extension.latest_job, None
 
     def _uncovered(self, checkpoint: Listed) -> list[tuple[Need, Reason]]:
-        """What the latest job missed and no engine covers by now, the last first."""
+        """Returns what the latest job missed and no engine covers by now, the last first."""
         entries = self._library.entries()
-        missed = [pair for ran in self._passes_of(checkpoint) for pair in list(ran.uncovered.items())]
+        missed = [pair for ran in self._job_of(checkpoint).passes for pair in list(ran.uncovered.items())]
         return [(need, why) for need, why in reversed(missed) if not any(_covers(entry, need) for entry in entries)]
 
-    def _passes_of(self, checkpoint: Listed) -> list[Record]:
-        if self._passes is not (passes := self._library.controller.passes):
-            self._passes, self._checkpoint = passes, checkpoint
-        return passes if self._checkpoint == checkpoint else []
+    def _job_of(self, checkpoint: Listed) -> LatestJob:
+        if self._job is not (job := self._extension.latest_job):
+            self._job, self._checkpoint = job, checkpoint
+        return job if self._checkpoint == checkpoint else LatestJob()
 
     def _foreseen(self, checkpoint: Listed, entries: list[Entry], wants_fp8: bool) -> Status:
         try:
@@ -84,6 +98,13 @@ class Observer:
 
 def _fp8_info(used: bool, without: Reason | None) -> Fp8Info:
     return Fp8Info(used=used, reason=without.why.value, detail=without.detail) if without else Fp8Info(used=used)
+
+
+def _lacks_an_engine(job: LatestJob, entries: list[Entry]) -> bool:
+    """Whether one of the job's networks still has no engine at all."""
+    built = {(entry.architecture, entry.toolchain) for entry in entries}
+    needs = {need for ran in job.passes for need in list(ran.needs) if not need.architecture.features.fp8}
+    return any((need.architecture.id, need.toolchain) not in built for need in needs)
 
 
 def _covers(entry: Entry, need: Need) -> bool:
