@@ -17,11 +17,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .engines import checksums
 from .engines.archive import EngineFile
 from .engines.binding import Binding
 from .engines.loaded import LoadedEngine, open_runner, section
 from .engines.program import Program, Ranges, TensorInfo, TensorSpec
 from .engines.toolchain import REFERENCE, Toolchain, chosen_runner
+from .engines.values import as_tensor, check_fits
 from .errors import BindError, EngineError, SaveError
 from .onnx_import.runner import ForeignRunner
 from .runtime.plugins import load_plugins
@@ -94,6 +96,7 @@ class Engine:
 
         The options are those of `from_onnx`. `enable_preview` and `enable_all_tactics` have no meaning since
         TensorRT 10. `update_output_names` names the tensors to give in place of the model's outputs.
+        The engine's checksum goes beside it, into a file of its name with `.sha256` added.
         """
         from .engines.jobs import Control, run_build
         from .onnx_import.recipe import OnnxRecipe, Options, read_for_build
@@ -110,6 +113,13 @@ class Engine:
         program = run_build(recipe, Path(self.engine_path), Control(), _resolve("cuda").index or 0)
         self.reset()
         self._built = Program.from_json(program)
+        try:
+            checksums.write(Path(self.engine_path))
+        except OSError as error:
+            raise SaveError(
+                f"The checksum of {self.engine_path} cannot be written ({error.strerror}). "
+                "Free some space there, or check the folder's permissions, and build again."
+            ) from error
         return 0
 
     @property
@@ -124,7 +134,7 @@ class Engine:
 
     @property
     def outputs(self) -> list[TensorInfo]:
-        """As `inputs`. `bytes` is None where only a run tells the size."""
+        """The outputs, described like `inputs`. `bytes` is None where only a run tells the size."""
         return (self._known() or self._loaded().program).listed("output")
 
     def load(self, device: str | torch.device = "cuda") -> None:
@@ -160,7 +170,10 @@ class Engine:
         *,
         weights: Mapping[str, Tensor] | None = None,
     ) -> dict[str, Tensor]:
-        """Runs once and returns the outputs, which later calls leave alone. Does not wait for the GPU.
+        """Runs once and returns the outputs, which later calls leave alone.
+
+        Inputs are cast to the engine's types, and a value that does not fit raises `BindError`. Only that check
+        waits for the GPU, and only for an input whose type has a wider range than the engine's.
 
         The work is ordered with torch's current stream, and with `stream`. A shared engine's weights come
         in `weights` or in `feed_dict`; they are read in place, and no reference to them is kept.
@@ -168,16 +181,18 @@ class Engine:
         engine = self._loaded(_device_of(feed_dict))
         program = engine.program
         self._refuse_unknown(feed_dict)
-        inputs = {name: _as_tensor(name, feed_dict[name]) for name in program.inputs if name in feed_dict}
+        inputs = {name: as_tensor(name, feed_dict[name]) for name in program.inputs if name in feed_dict}
         if weights is None:
             weights = {key: value for key, value in feed_dict.items() if key in program.weights}
         binding = weights if isinstance(weights, Binding) else Binding(weights)
         with _ordered_with(stream, engine.device):
+            for name, value in inputs.items():  # `stream` may still be writing them before this point.
+                check_fits(f"The input {name}", value, getattr(torch, program.inputs[name].dtype))
             return engine.run(inputs, binding, use_cuda_graph)
 
     def __call__(self, feed_dict: Mapping[str, Tensor | np.ndarray]) -> dict[str, Any]:
         """`infer` for tensors or NumPy arrays. The outputs are arrays where no input is a tensor."""
-        feed = {name: _as_tensor(name, value) for name, value in feed_dict.items()}
+        feed = {name: as_tensor(name, value) for name, value in feed_dict.items()}
         for name, spec in self._loaded(_device_of(feed)).program.inputs.items():
             if name in feed and feed[name].is_floating_point() and "float" not in spec.dtype:
                 raise BindError(f"The input {name} takes {spec.dtype}, not {feed[name].dtype}. Convert it first.")
@@ -189,12 +204,12 @@ class Engine:
     def refit_from_dict(self, refit_weights: Mapping[str, Tensor | np.ndarray], is_fp16: bool = False) -> None:
         """Replaces weights by their names in the ONNX model, until the next `load` or `reset`: all of them, or none.
 
-        They are cast to the engine's types, whatever `is_fp16`.
+        They are cast to the engine's types, whatever `is_fp16`. A value that does not fit raises `BindError`.
         """
         runner = self._loaded().runner
         if not (runner.program.profiles and runner.held):
             raise BindError(f"{self.engine_path} has no weights to refit. Build it from ONNX with enable_refit=True.")
-        given = {name: _as_tensor(name, value) for name, value in refit_weights.items()}
+        given = {name: as_tensor(name, value) for name, value in refit_weights.items()}
         for name, value in given.items():
             if name not in runner.held:
                 raise BindError(
@@ -202,6 +217,7 @@ class Engine:
                 )
             if value.squeeze().shape != (held := runner.held[name]).squeeze().shape:
                 raise BindError(f"The weight {name} has shape {tuple(value.shape)}. Give it {tuple(held.shape)}.")
+            check_fits(f"The weight {name}", value, held.dtype)
         with section("refit"):
             for name, value in given.items():  # in place, where the CUDA graphs read them
                 runner.held[name].copy_(value.reshape(runner.held[name].shape))
@@ -233,7 +249,7 @@ class Engine:
         return "\n".join(lines)
 
     def _known(self) -> Program | None:
-        """Without loading anything."""
+        """Returns the engine's program where that can be told without loading it."""
         if self._engine:
             return replace(self._engine.program, bounds=self._built.bounds) if self._built else self._engine.program
         return self._built or EngineFile(Path(self.engine_path)).program
@@ -254,16 +270,6 @@ class Engine:
         for name in given:
             if name not in program.inputs and name not in program.weights and name not in program.outputs:
                 raise BindError(f"This engine has no tensor {name!r}. Its inputs are {', '.join(program.inputs)}.")
-
-
-def _as_tensor(name: str, value: Any) -> Tensor:
-    if isinstance(value, Tensor):
-        return value
-    try:
-        array = np.asarray(value)  # torch takes none that is flipped, read-only or big-endian
-        return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
-    except (TypeError, ValueError) as error:
-        raise BindError(f"The value of {name} is no array of numbers. Give a tensor or a NumPy array.") from error
 
 
 def _as_array(tensor: Tensor) -> np.ndarray:

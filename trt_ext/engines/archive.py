@@ -1,6 +1,7 @@
 """The engine file: an uncompressed zip of pieces and their program, or else one bare TensorRT plan.
 
-Reading a zip entry verifies its checksum, so TensorRT is never given a damaged piece or kernel cache.
+Reading a zip entry verifies its checksum, and a bare plan is compared with the checksum that lies beside it.
+So TensorRT is never given a piece or a kernel cache of ours that is damaged.
 """
 
 from __future__ import annotations
@@ -20,7 +21,8 @@ import numpy as np
 import safetensors.numpy
 
 from ..errors import DamagedError, LoadError, NewerError, drop_frames
-from ..files import MALFORMED, replacing
+from ..files import MALFORMED, read_json, replacing
+from . import checksums
 from .program import Program
 
 FORMAT = 1
@@ -66,10 +68,10 @@ class EngineFile:
                 self.program = Program.from_json(data)
 
     def pieces(self) -> Iterator[bytes]:
-        """One at a time: those of a baked engine add up to gigabytes."""
+        """Yields the plans one at a time, since those of a baked engine add up to gigabytes."""
         with self._reading():
             if self.program is None:
-                yield self.path.read_bytes()
+                yield _read_plan(self.path)
                 return
             with zipfile.ZipFile(self.path) as archive:
                 for index in range(self.program.pieces):
@@ -82,7 +84,7 @@ class EngineFile:
             return safetensors.numpy.load(archive.read("held.safetensors"))
 
     def verify(self) -> None:
-        """Reads all of it."""
+        """Reads the whole file, and raises `DamagedError` if any of it has changed."""
         for _ in self.pieces():
             pass
         self.held()
@@ -99,9 +101,27 @@ class EngineFile:
 
 
 def _is_archive(path: Path, start: bytes) -> bool:
-    """A bare plan has no checksum, so an archive whose start is damaged must not pass for one."""
+    """A bare plan may have no checksum, so an archive whose start is damaged must not pass for one."""
     is_listed = path.suffix == ".engine" and ID.fullmatch(path.stem) and path.with_suffix(".json").exists()
     return start.startswith(b"PK") or b"piece-0" in start or bool(is_listed)
+
+
+def _read_plan(path: Path) -> bytes:
+    """`Engine.build` puts a plan's checksum into NAME.sha256, and the cache into ID.source. Others' plans have none."""
+    plan, metadata = path.read_bytes(), path.with_suffix(".source")
+    records = {checksums.path_of(path): checksums.recorded(path)}
+    if path.suffix == ".plan" and metadata.exists():
+        try:
+            records[metadata] = str(read_json(metadata)["checksum"])
+        except MALFORMED:  # Under any other name, the file may be somebody else's.
+            records[metadata] = "unreadable" if ID.fullmatch(path.stem) else None
+    names = [file.name for file, checksum in records.items() if checksum is not None]
+    if names and checksums.of(plan) not in records.values():
+        raise DamagedError(
+            f"The engine {path} is damaged: it does not match the checksum in {names[0]}. "
+            f"Build it again or, if you have put another plan in its place, delete {names[0]}."
+        )
+    return plan
 
 
 def kernels_path(engine_path: Path, gpu_name: str) -> Path:
@@ -110,7 +130,7 @@ def kernels_path(engine_path: Path, gpu_name: str) -> Path:
 
 
 def read_kernels(path: Path) -> bytes:
-    """Empty where there are none or they are damaged: they are then compiled again."""
+    """Returns nothing where the kernels are missing or damaged, so that they are compiled again."""
     try:
         with zipfile.ZipFile(path) as archive:
             return archive.read("kernels")

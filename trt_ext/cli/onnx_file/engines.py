@@ -52,7 +52,7 @@ def open_engine(args: argparse.Namespace, entry: OnnxEntry) -> Engine:
 
 
 def random_feed(source: Source, entry: OnnxEntry, profile: int, corner: int) -> Feed:
-    """Seeded. Whole numbers are 0 or 1, which suit indices and masks alike."""
+    """Returns seeded random inputs. Whole numbers are 0 or 1, which suit indices and masks alike."""
     random, feed = np.random.default_rng(0), {}
     for name, spec in source.inputs.items():
         shape: Sizes = entry.program.profiles[profile][name][corner]
@@ -89,7 +89,12 @@ def _options(args: argparse.Namespace) -> Options:
 
 
 def _check_feed(source: Source, feed: Feed) -> None:
-    """Before a build, which may take minutes."""
+    """Refuses a wrong input before a build, which may take minutes."""
+    import torch  # A build without inputs does not need it.
+
+    from ...engines.values import as_tensor, check_fits
+
+    check_types(source)
     inputs = source.inputs
     if unknown := [name for name in feed if name not in inputs]:
         raise BindError(f"The model has no input {unknown[0]!r}. Its inputs are {', '.join(inputs)}.")
@@ -101,6 +106,7 @@ def _check_feed(source: Source, feed: Feed) -> None:
             raise BindError(f"The input {name} takes {spec.dtype}, not {value.dtype}. Convert it first.")
         if value.ndim != len(spec.opt) or any(a not in (-1, b) for a, b in zip(spec.opt, value.shape, strict=True)):
             raise BindError(f"The input {name} has shape {shape_text(value.shape)}. Give it {shape_text(spec.opt)}.")
+        check_fits(f"The input {name}", as_tensor(name, value), getattr(torch, spec.dtype))
 
 
 def _takes(entry: OnnxEntry, feed: Feed) -> bool:
