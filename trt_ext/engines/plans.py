@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,10 @@ from ..errors import BuildError, LoadError, ParseError, ProfileError
 from ..files import replacing
 from ..runtime.flavours import flavour
 from ..runtime.gpu import Gpu
-from . import archive
+from . import archive, checksums, turing
 from .program import Ranges
+
+_log = logging.getLogger("trt_ext")
 
 
 def build_plan(
@@ -38,6 +41,8 @@ def build_plan(
             f"TensorRT cannot read the ONNX model ({'; '.join(causes) or 'it has no output'}). "
             "Export it with other operators or another opset."
         )
+    if tensorrt.target(gpu) == turing.TARGET:
+        turing.check_layers(network)
     config = builder.create_builder_config()
     config.max_aux_streams = 0  # side streams would cost scratch memory that the pieces cannot share
     tensorrt.configure_build(config, gpu)
@@ -47,14 +52,24 @@ def build_plan(
         inputs = {tensor.name: tuple(tensor.shape) for tensor in map(network.get_input, range(network.num_inputs))}
         for ranges in profiles or [{}]:
             _add_profile(builder, config, inputs, ranges)
-    cache = tensorrt.use_timing_cache(config, timings.read_bytes() if timings.exists() else b"") if timings else None
+    cache = tensorrt.use_timing_cache(config, _read_timings(timings)) if timings else None
     plan = builder.build_serialized_network(network, config)
     if plan is None:
         raise BuildError(f"TensorRT could not build the engine{logger.said()}. Try smaller ranges, or free memory.")
     if timings and cache is not None:
         with replacing(timings) as draft:
             draft.write_bytes(cache.serialize())
+        checksums.write(timings)
     return bytes(plan)
+
+
+def _read_timings(path: Path) -> bytes:
+    """Returns the timing cache, or nothing if it is missing or has changed since its checksum was written."""
+    saved = path.read_bytes() if path.exists() else b""
+    if saved and checksums.recorded(path) not in (None, checksums.of(saved)):
+        _log.warning("The timing cache %s does not match its checksum, so its kernels are timed again.", path)
+        return b""
+    return saved
 
 
 def _parser_fault(error: Any) -> str:
