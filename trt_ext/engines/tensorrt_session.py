@@ -201,8 +201,10 @@ class TensorRtSession:
         for local, name in step.names.items():
             if not context.set_tensor_address(local, places.address(name)):
                 raise BindError(f"TensorRT refused the memory of {name}{_said()}. Rebuild the engine.")
-        if not context.execute_async_v3(torch.cuda.current_stream().cuda_stream):
-            raise RunError(f"TensorRT failed in piece {step.piece}{_said()}. Free some VRAM, or restart.")
+        _said()
+        succeeded = context.execute_async_v3(torch.cuda.current_stream().cuda_stream)
+        if (problem := _said()) or not succeeded:  # On Turing it can log a kernel's failure and still report success.
+            raise RunError(f"TensorRT failed in piece {step.piece}{problem}. Free some VRAM, or restart.")
 
     def drop_graph(self) -> None:
         self._graph = self._pool = None

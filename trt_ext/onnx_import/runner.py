@@ -48,7 +48,7 @@ class ForeignRunner(TensorRtRunner):
 
 
 class WaitingSession:
-    """For sizes that follow from the data. Each call sizes its own memory, and waits for the GPU."""
+    """Runs a plan whose sizes follow from the data. Each call sizes its own memory, and waits for the GPU."""
 
     def __init__(self, runner: ForeignRunner, context: Context, shapes: Mapping[str, Sizes]) -> None:
         self._runner, self._context = runner, context
@@ -74,8 +74,8 @@ class WaitingSession:
             succeeded = context.execute_async_v3(workspace.stream.cuda_stream)
             workspace.stream.synchronize()
             blocks, self._allocator.blocks = self._allocator.blocks, {}
-            if not succeeded:
-                raise RunError(f"TensorRT failed{logger.said()}. Check the inputs, or free some VRAM.")
+            if (problem := logger.said()) or not succeeded:  # It can log a kernel's failure and still report success.
+                raise RunError(f"TensorRT failed{problem}. Check the inputs, or free some VRAM.")
             for name, block in blocks.items():
                 outputs[name] = typed_view(block, self._dtype(name), self._allocator.shapes[name])
         if not self._has_run:
