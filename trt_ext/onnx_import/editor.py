@@ -1,21 +1,24 @@
-"""Looking things up in a model's main graph, and adding nodes to it."""
+"""Looks things up in one graph of a model, and adds nodes to it."""
 
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
+from copy import copy
 from itertools import count
+from math import prod
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper, shape_inference
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper, shape_inference
 
 from .source import graphs, load_tensor
 
 
 def inferred(model: ModelProto) -> ModelProto:
-    """A copy with the types and shapes that can be told. A graph that is wrong is left for the parser to explain."""
+    """Returns a copy with the types and shapes that ONNX can tell. A wrong graph is left for the parser to explain."""
     with suppress(shape_inference.InferenceError, ValueError):
         return shape_inference.infer_shapes(model, data_prop=True)
     return model
@@ -30,38 +33,76 @@ def operator(node: NodeProto) -> str:
 
 
 class Editor:
-    """Its look-ups describe the graph as it was at first. `path` is the file beside the external weights."""
+    """Edits a model's main graph. Its look-ups describe the graph as it was when the editor was made."""
 
     def __init__(self, model: ModelProto, path: Path) -> None:
-        self.graph, self._path = model.graph, path
+        """The model's external weights lie beside `path`."""
+        self._path, self.is_main = path, True
         self.opset = max((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), default=0)
-        self.producers = {name: node for node in self.graph.node for name in node.output}
-        self.consumers: dict[str, list[NodeProto]] = defaultdict(list)
-        for node in self.graph.node:
-            for name in node.input:
-                self.consumers[name].append(node)
-        self._stored = {tensor.name: tensor for tensor in self.graph.initializer}
-        known = inferred(model).graph
-        self._types = {value.name: value.type.tensor_type for value in (*known.value_info, *known.input, *known.output)}
-        taken = {name for body in graphs(self.graph) for node in body.node for name in (*node.input, *node.output)}
+        taken = {name for body in graphs(model.graph) for node in body.node for name in (*node.input, *node.output)}
+        taken |= {node.name for body in graphs(model.graph) for node in body.node}
         self._names = (name for name in map("trt_ext/{}".format, count()) if name not in taken)
+        self.constants: dict[str, TensorProto] = {}
+        self._stored: dict[str, TensorProto] = {}
+        self._types: dict[str, Any] = {}
+        self._enter(model.graph, inferred(_without_weights(model)).graph)
+
+    def _enter(self, graph: GraphProto, known: GraphProto) -> None:
+        """Turns to `graph`, whose types are in `known`. The tensors of the graphs around it stay visible."""
+        self.graph, self._known = graph, known
+        self.producers = {name: node for node in graph.node for name in node.output}
+        self.consumers: dict[str, list[NodeProto]] = defaultdict(list)
+        for node in graph.node:
+            for name in _reads(node):
+                self.consumers[name].append(node)
+        self._places = {name: index for index, node in enumerate(graph.node) for name in node.output}
+        stored = {tensor.name: tensor for tensor in graph.initializer}
+        given = {name: _value(node) for name, node in self.producers.items() if operator(node) == "Constant"}
+        self._stored = self._stored | stored
+        self.constants = self.constants | stored | {name: value for name, value in given.items() if value is not None}
+        values = (*known.value_info, *known.input, *known.output)
+        self._types = self._types | {value.name: value.type.tensor_type for value in values}
         self._added: list[NodeProto] = []
 
+    def with_bodies(self) -> Iterator[Editor]:
+        """Yields an editor for each body of a branch or a loop, innermost first, and then this one."""
+        for body, known in zip(_bodies(self.graph), _bodies(self._known), strict=True):
+            inner = copy(self)
+            inner.is_main = False
+            inner._enter(body, known)
+            yield from inner.with_bodies()
+        yield self
+
+    def comes_before(self, node: NodeProto, other: NodeProto) -> bool:
+        return self._places[node.output[0]] < self._places[other.output[0]]
+
+    def scalar(self, name: str) -> np.ndarray | None:
+        """The value of a constant of one element, or None for any other tensor."""
+        tensor = self.constants.get(name)
+        if tensor is None or prod(tensor.dims) != 1:
+            return None
+        load_tensor(tensor, self._path)
+        try:
+            value = numpy_helper.to_array(tensor)
+        except (KeyError, TypeError, ValueError):  # The parser explains a malformed tensor.
+            return None
+        return value if value.dtype.kind in "iuf" else None
+
     def element_type(self, name: str) -> int:
-        """0 where it is not known."""
+        """Returns the tensor's ONNX type, or 0 where it is not known."""
         if name in self._stored:
             return self._stored[name].data_type
         return self._types[name].elem_type if name in self._types else 0
 
     def shape(self, name: str) -> list[int] | None:
-        """With 0 for a size that is not known."""
+        """Returns the tensor's sizes, with 0 for one that is not known, or None where not even its rank is."""
         if name in self._stored:
             return list(self._stored[name].dims)
         known = name in self._types and self._types[name].HasField("shape")
         return [dim.dim_value for dim in self._types[name].shape.dim] if known else None
 
     def ints(self, name: str) -> list[int] | None:
-        """The values of a constant."""
+        """Returns the values of a constant, or None for any other tensor."""
         node = self.producers.get(name)
         if node is not None and operator(node) in ("Identity", "Unsqueeze"):
             return self.ints(node.input[0])
@@ -83,7 +124,7 @@ class Editor:
         self._added.append(node)
 
     def constant(self, values: int | list[int]) -> str:
-        """A node, since an old graph would have to list an initializer among its inputs."""
+        """Adds a Constant node, since an old graph would have to list an initializer among its inputs."""
         return self.add("Constant", value=numpy_helper.from_array(np.array(values, np.int64)))
 
     def cast(self, name: str, to: int = TensorProto.FLOAT) -> str:
@@ -105,6 +146,33 @@ class Editor:
         ordered = [NodeProto.FromString(pending[index].SerializeToString()) for index in order]
         del self.graph.node[:]
         self.graph.node.extend(ordered)
+
+
+def _without_weights(model: ModelProto) -> ModelProto:
+    """Returns a copy whose large weights have only a type and a shape, so that inference need not copy gigabytes."""
+    graph = model.graph
+    stored = [
+        TensorProto(name=each.name, data_type=each.data_type, dims=each.dims) if _is_weight(each) else each
+        for each in graph.initializer
+    ]
+    light = helper.make_graph(graph.node, graph.name, graph.input, graph.output, stored, value_info=graph.value_info)
+    return ModelProto(
+        ir_version=model.ir_version, opset_import=model.opset_import, functions=model.functions, graph=light
+    )
+
+
+def _value(constant: NodeProto) -> TensorProto | None:
+    number = attribute(constant, "value_float")
+    return attribute(constant, "value") if number is None else numpy_helper.from_array(np.array(number, np.float32))
+
+
+def _is_weight(tensor: TensorProto) -> bool:
+    """Inference reads the values of integers and of short tensors, which may be sizes or scales."""
+    return tensor.data_type not in (TensorProto.INT32, TensorProto.INT64) and prod(tensor.dims) > 64
+
+
+def _bodies(graph: GraphProto) -> list[GraphProto]:
+    return [each.g for node in graph.node for each in node.attribute if each.HasField("g")]
 
 
 def _reads(node: NodeProto) -> list[str]:

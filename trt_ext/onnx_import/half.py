@@ -1,4 +1,4 @@
-"""fp32 to fp16. A strongly typed TensorRT has no flag for it, so the graph is converted."""
+"""Converts a graph from fp32 to fp16, for which a strongly typed TensorRT has no flag."""
 
 from __future__ import annotations
 
@@ -10,15 +10,20 @@ from onnx import ModelProto
 from ..errors import BuildError
 from ..runtime.extras import require
 from .editor import Editor, inferred
+from .norms import extreme_constants, widen_norms
 from .source import load_weights, nodes
 
-_PRODUCTS = {"Attention", "Conv", "ConvTranspose", "Einsum", "GRU", "Gemm", "LSTM", "MatMul", "RNN"}
+PRODUCTS = {"Attention", "Conv", "ConvTranspose", "Einsum", "GRU", "Gemm", "LSTM", "MatMul", "RNN"}
 _log = logging.getLogger("trt_ext")
 
 
+def is_worth_converting(model: ModelProto) -> bool:
+    return any(node.op_type in PRODUCTS for node in nodes(model))
+
+
 def to_half(model: ModelProto, path: Path) -> ModelProto:
-    """The inputs and outputs keep their types."""
-    if _PRODUCTS.isdisjoint(node.op_type for node in nodes(model)):
+    """Returns the model in fp16. Its inputs and outputs keep their types, and written-out norms stay in fp32."""
+    if not is_worth_converting(model):
         _log.info("%s has no matrix product or convolution that fp16 would speed up, so it is not converted.", path)
         return model
     require("onnxruntime", "Converting to fp16")
@@ -27,10 +32,14 @@ def to_half(model: ModelProto, path: Path) -> ModelProto:
     model = inferred(model)  # before the weights are loaded: it takes no model above 2 GiB
     stored = {tensor.name for tensor in model.graph.initializer}
     kept = [value.name for value in (*model.graph.input, *model.graph.output) if value.name not in stored]
+    constants = list(map(extreme_constants, Editor(model, path).with_bodies()))
     load_weights(model, path)
     try:
         model = convert_float_to_float16(model, keep_io_types=kept, disable_shape_infer=True)
     except (AssertionError, ValueError) as error:
         raise BuildError(f"{path} cannot be converted to fp16 ({error!r}). Build it without fp16.") from error
-    Editor(model, path).finish()  # the converter leaves its casts at the end
+    Editor(model, path).finish()  # The converter leaves its casts at the end.
+    for editor, exact in zip(Editor(model, path).with_bodies(), constants, strict=True):
+        widen_norms(editor, exact)
+        editor.finish()
     return model

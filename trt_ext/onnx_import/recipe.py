@@ -47,6 +47,19 @@ def read_for_build(path: Path, ranges: Ranges | Sequence[Ranges] | None) -> tupl
     return source, check_profiles(ranges, source.inputs)
 
 
+def _inlined(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Writes the model's own functions out, since neither the rewrites nor the fp16 converter look into them."""
+    try:
+        from onnx.inliner import inline_local_functions
+
+        return inline_local_functions(model)
+    except (ImportError, RuntimeError, onnx.checker.ValidationError) as error:
+        raise ParseError(
+            f"onnx {onnx.__version__} cannot inline the model's functions ({error}). "
+            "Install onnx 1.16 or later, or export the model without functions."
+        ) from error
+
+
 @dataclass(frozen=True)
 class OnnxRecipe:
     """Makes one bare plan that other TensorRT tools can open. A refittable one goes into a zip, with its weights."""
@@ -65,6 +78,8 @@ class OnnxRecipe:
         if self.options.outputs:
             choose_outputs(model, self.options.outputs)
         bounds, outputs = largest_outputs(model, self.profiles), outputs_of(model)
+        if model.functions:
+            model = _inlined(model)
         if self.options.fp16:
             model = to_half(model, origin)
         rewrite(model, origin)

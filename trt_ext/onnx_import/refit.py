@@ -19,7 +19,7 @@ _SETTINGS = {
 
 
 def lift_weights(model: ModelProto, path: Path) -> dict[str, np.ndarray]:
-    """Returns their values."""
+    """Makes the model's weights its inputs, and returns their values by name."""
     graph, weights = model.graph, {}
     fixed = _settings(model) | {value.name for value in graph.output}
     used = {name for node in nodes(model) for name in node.input}

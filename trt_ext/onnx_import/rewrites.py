@@ -10,20 +10,25 @@ from pathlib import Path
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from .editor import Editor, attribute, operator
+from .gates import ACTIVATION_DEPTH, ELEMENTWISE, separate_products
+from .norms import widen_norms
 
-_ELEMENTWISE = {"Add", "Cast", "Div", "Erf", "Gelu", "Identity", "Mul", "Pow", "Relu", "Sigmoid", "Swish", "Tanh"}
-_ACTIVATION_DEPTH = 10  # Gelu, written out with tanh, is 8 operators deep
 _EPSILON = 1e-5  # ONNX's default. TensorRT for RTX 1.6's fused kernel uses it, whatever it is given.
 _LEAST_EPSILON = 1e-20
 _log = logging.getLogger("trt_ext")
 
 
 def rewrite(model: ModelProto, path: Path) -> None:
+    """Changes the model in place. A change to what this makes of a graph needs a new number in `revision`."""
     editor = Editor(model, path)
     for node in list(model.graph.node):
         if (rule := _RULES.get(operator(node))) and node.input and node.output and rule(editor, node):
             _log.debug("Rewrote %s (%s) by %s.", node.name or node.output[0], node.op_type, rule.__name__)
     editor.finish()
+    for rewrite_graph in (widen_norms, separate_products):
+        for each in Editor(model, path).with_bodies():
+            rewrite_graph(each)
+            each.finish()
 
 
 def _instance_norm(editor: Editor, node: NodeProto) -> bool:
@@ -36,7 +41,7 @@ def _instance_norm(editor: Editor, node: NodeProto) -> bool:
 
 
 def _group_norm(editor: Editor, node: NodeProto) -> bool:
-    """As an InstanceNormalization: TensorRT for RTX 1.6 takes one group for as many groups as there are channels."""
+    """Writes it as an InstanceNormalization, since TensorRT for RTX 1.6 takes one group for one per channel."""
     if not (element := _element_of_norm(editor, node)):
         return False
     (x, gain, bias), count = node.input, attribute(node, "num_groups", 0)
@@ -50,12 +55,12 @@ def _group_norm(editor: Editor, node: NodeProto) -> bool:
 
 
 def _element_of_norm(editor: Editor, node: NodeProto) -> int:
-    """0 for one that is malformed, or of an unknown type."""
+    """Returns the norm's ONNX type, or 0 if the node is malformed or its type is not known."""
     return next(filter(None, map(editor.element_type, node.input)), 0) if len(node.input) == 3 else 0
 
 
 def _centred(editor: Editor, x: str, count: int, element: int) -> str:
-    """[batch, groups, rest], less each group's mean. A `count` of 0 makes each channel a group.
+    """Returns `x` as [batch, groups, rest], less each group's mean. A `count` of 0 makes each channel a group.
 
     ONNX's own definition takes the variance as E[x²] - E[x]², and is then off by 0.2 at a mean of 1000.
     """
@@ -65,7 +70,7 @@ def _centred(editor: Editor, x: str, count: int, element: int) -> str:
 
 
 def _normalised(editor: Editor, node: NodeProto, groups: str, gain: str, bias: str, element: int) -> str:
-    """Another epsilon than TensorRT's is got by scaling the input, in fp32."""
+    """Normalises the groups. For an epsilon other than TensorRT's, their values are scaled first, in fp32."""
     epsilon = attribute(node, "epsilon", _EPSILON)
     if math.isclose(epsilon, _EPSILON, rel_tol=1e-3):
         return editor.add("InstanceNormalization", groups, gain, bias)
@@ -105,13 +110,13 @@ def _bias_after_split(editor: Editor, node: NodeProto) -> bool:
     else:
         bias = editor.add("Expand", bias, editor.add("Shape", product))
     for cut in cuts:
-        twin = NodeProto()
-        twin.CopyFrom(cut)
-        twin.name, twin.input[0], cut.input[0] = editor.name(), bias, product
+        bias_cut = NodeProto()
+        bias_cut.CopyFrom(cut)
+        bias_cut.name, bias_cut.input[0], cut.input[0] = editor.name(), bias, product
         for index, part in enumerate(list(cut.output)):
-            cut.output[index], twin.output[index] = editor.name(), editor.name()
-            editor.add("Add", cut.output[index], twin.output[index], output=part)
-        editor.put(twin)
+            cut.output[index], bias_cut.output[index] = editor.name(), editor.name()
+            editor.add("Add", cut.output[index], bias_cut.output[index], output=part)
+        editor.put(bias_cut)
     for reader in editor.consumers[whole]:
         if operator(reader) == "Shape":  # torch's chunk asks; the sum is then left unused
             reader.input[0] = product
@@ -143,8 +148,8 @@ def _cuts_last_axis(editor: Editor, cut: NodeProto, rank: int) -> bool:
 def _reach(editor: Editor, name: str) -> set[str]:
     """The tensors that an activation could make of this one. Those of a gate and of its value meet."""
     reached, latest = set(), {name}
-    for _ in range(_ACTIVATION_DEPTH):
-        readers = [node for each in latest for node in editor.consumers[each] if node.op_type in _ELEMENTWISE]
+    for _ in range(ACTIVATION_DEPTH):
+        readers = [node for each in latest for node in editor.consumers[each] if node.op_type in ELEMENTWISE]
         latest = {output for node in readers for output in node.output}
         reached |= latest
     return reached
