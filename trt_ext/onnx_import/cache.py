@@ -25,10 +25,10 @@ from ..files import MALFORMED, read_json, replacing, sealed, unsealed
 from ..runtime.plugins import plugin_files
 from .ranges import InputProfile
 from .recipe import OnnxRecipe, Options
+from .revision import revision
 from .source import Source, digest
 
 FORMAT = 1
-_REWRITES = 1  # raise it when this package changes what it makes of a graph
 _log = logging.getLogger("trt_ext")
 
 
@@ -64,7 +64,7 @@ class OnnxCache:
 
     def serving(self, source: Source, options: Options, toolchain: Toolchain) -> list[OnnxEntry]:
         """Whatever their profiles."""
-        wanted = source.digest(), _stored(options), toolchain
+        wanted = source.digest(), _stored(source, options, toolchain), toolchain
         alike = (entry for entry in self.entries() if (entry.digest, entry.options, entry.toolchain) == wanted)
         return [entry for entry in alike if entry.is_intact()]
 
@@ -78,7 +78,7 @@ class OnnxCache:
         device: int = 0,
     ) -> tuple[OnnxEntry, bool]:
         """The engine, and whether it had to be built. Of two processes that ask at once, one waits."""
-        content, stored = source.digest(), _stored(options)
+        content, stored = source.digest(), _stored(source, options, toolchain)
         identity = json.dumps([content, profiles, stored, asdict(toolchain)], sort_keys=True)
         path = self.folder / f"{hashlib.sha256(identity.encode()).hexdigest()[:12]}.plan"
         if (entry := _read_entry(path)) and entry.is_intact():
@@ -110,9 +110,10 @@ class OnnxCache:
             ) from error
 
 
-def _stored(options: Options) -> dict[str, Any]:
+def _stored(source: Source, options: Options, toolchain: Toolchain) -> dict[str, Any]:
     plugins = digest(plugin_files(options.plugins)) if options.plugins else None
-    return asdict(options) | {"plugins": plugins, "outputs": list(options.outputs), "rewrites": _REWRITES}
+    rewrites = revision(source, options.fp16, toolchain)
+    return asdict(options) | {"plugins": plugins, "outputs": list(options.outputs), "rewrites": rewrites}
 
 
 def _read_entry(path: Path) -> OnnxEntry | None:
