@@ -80,6 +80,12 @@ def evaluated(model, feed):
         return ReferenceEvaluator(model).run(None, feed)[0]
 
 
+def types_read_by(model, operator):
+    values = onnx.shape_inference.infer_shapes(model).graph.value_info
+    types = {each.name: each.type.tensor_type.elem_type for each in values}
+    return {types[each.input[0]] for each in model.graph.node if each.op_type == operator}
+
+
 def exported(name, path):
     return export(path, After(NORMS[name]()), torch.ones(SHAPE), {0: "n"}, opset=14)
 
@@ -89,6 +95,7 @@ def test_a_converted_norm_takes_large_values(name, tmp_path):
     model = converted(path := exported(name, tmp_path / "m.onnx"))
     feed = {"x": 600 * noise(*SHAPE)}
     assert_near(evaluated(model, feed), expected(path, feed)["y"])
+    assert TensorProto.FLOAT16 not in types_read_by(model, "ReduceL2")  # The evaluator hides its overflow too.
     assert {each.data_type for each in model.graph.initializer if list(each.dims) == [32, 32]} == {TensorProto.FLOAT16}
     assert build_plan(model.SerializeToString(), [{"x": [SHAPE] * 3}], None)
 
@@ -132,11 +139,8 @@ def test_a_norm_in_a_branch(tmp_path):
 
 @pytest.mark.parametrize(("operator", "axes"), [("LpNormalization", {}), ("MeanVarianceNormalization", {"axes": [3]})])
 def test_a_norm_that_the_parser_writes_out(operator, axes, tmp_path):
-    model = onnx.shape_inference.infer_shapes(
-        converted(after_a_product(tmp_path / "m.onnx", [node(operator, ["h"], ["y"], **axes)]))
-    )
-    types = {each.name: each.type.tensor_type.elem_type for each in model.graph.value_info}
-    assert [types[each.input[0]] for each in model.graph.node if each.op_type == operator] == [TensorProto.FLOAT]
+    model = converted(after_a_product(tmp_path / "m.onnx", [node(operator, ["h"], ["y"], **axes)]))
+    assert types_read_by(model, operator) == {TensorProto.FLOAT}
 
 
 def test_a_norm_in_a_function(reference, tmp_path):
