@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -16,13 +16,23 @@ from ..runtime.flavours import flavour
 from . import memory, torch_kernels
 from .binding import Binding, is_plain
 from .capture import BrokenCapture, Pool
-from .plans import Context
+from .plans import Context, Loader
 from .program import Program, Sizes, Step, torch_type
 
-if TYPE_CHECKING:
-    from .tensorrt_runner import TensorRtRunner
-
 _SCRATCH = ""  # the memory that TensorRT uses within a piece; no tensor has this name
+
+
+class LoadedPlans(Protocol):
+    """What all sessions of one engine share."""
+
+    device: torch.device
+    workspace: memory.Workspace
+    loader: Loader
+    plans: list[Any]
+    program: Program
+    choices: torch_kernels.Choices
+    held: dict[str, Tensor]
+    keeps_buffers: bool
 
 
 class _Slot(NamedTuple):
@@ -57,7 +67,7 @@ class TensorRtSession:
 
     def __init__(
         self,
-        runner: TensorRtRunner,
+        runner: LoadedPlans,
         program: Program,
         context_for: Callable[[int, Mapping[str, Sizes]], Context],
         shapes: Mapping[str, Sizes],

@@ -32,10 +32,14 @@ class Trust:
         self._places = [_resolved(str(place)) for place in self._given]
         self._owners: dict[str, Owner] = {}
         self._libraries: set[str] = set()
+        self._wider: dict[tuple[Path, ...], Trust] = {}
 
     def including(self, *modules: str) -> Trust:
         """Also trusts these modules or packages, where they are loaded."""
-        return Trust([*self._given, *places_of(*modules)], self._extensions)
+        more = tuple(places_of(*modules))
+        if more not in self._wider:  # it is asked for at each pass, and remembers what it has read
+            self._wider[more] = Trust([*self._given, *more], self._extensions)
+        return self._wider[more]
 
     def owner(self, code: Any) -> Owner:
         """`code` is a function, a builtin or a class."""

@@ -22,8 +22,8 @@ from .host import Host
 from .infotext import Infotext
 
 if TYPE_CHECKING:
-    from .controller import Controller
     from ..swap.outcome import Record
+    from .controller import Controller
 
 # A job's own values for two settings, as attributes of its processing object.
 JOB_ENABLED, JOB_PREPARATION = settings.ENABLED, settings.PREPARATION

@@ -18,8 +18,8 @@ from .schemas import Measurement, MeasureRequest, Run
 from .tasks import Cancelled, Task
 
 if TYPE_CHECKING:
-    from .builds import BuildQueue
     from ..swap.outcome import Record
+    from .builds import BuildQueue
 
 WAITING, WARMING, TIMING = "Waiting for the running job", "Building the engine and warming up", "Timing"
 BUILDING = "Waiting for the running builds"

@@ -5,13 +5,13 @@ from __future__ import annotations
 from ..engines.cache import Entry
 from ..engines.profile import Profile
 from ..errors import ModelError
+from ..swap.outcome import MENDED_BY_A_BUILD, Need
 from ..swap.reasons import Reason, Why
 from ..swap.router import misses
 from . import units
 from .catalogue import Listed
 from .extension import Extension, LatestJob
 from .library import Library
-from ..swap.outcome import MENDED_BY_A_BUILD, Need
 from .schemas import Fp8Info, Status
 
 SWITCHED_OFF = "TensorRT was switched off for the latest job, or for a part of it."
