@@ -30,6 +30,21 @@ def regions():
     return lambda: delattr(attention, "forward")
 
 
+def decorated():
+    """A block class's forward is replaced under one of torch's decorators."""
+    kind = type(unet().output_blocks[-1][1].transformer_blocks[0])
+    own = kind.forward
+    kind.forward = torch.no_grad()(lambda *args, **kwargs: -own(*args, **kwargs))
+    return lambda: setattr(kind, "forward", own)
+
+
+def activation():
+    """A function of torch's is replaced, below every forward of the host's."""
+    own = torch.nn.functional.gelu
+    torch.nn.functional.gelu = lambda *args, **kwargs: -9 * own(*args, **kwargs)
+    return lambda: setattr(torch.nn.functional, "gelu", own)
+
+
 def motion():
     """AnimateDiff adds its modules to the UNet's blocks."""
     block = unet().output_blocks[-1].append(Motion())
@@ -72,7 +87,9 @@ def routes(demo, app):
 
     @app.post("/probe/patch/{name}")
     def patch(name: str):
-        undos.append({each.__name__: each for each in (hook, regions, motion, quantised, exact)}[name]())
+        undos.append(
+            {each.__name__: each for each in (hook, regions, decorated, activation, motion, quantised, exact)}[name]()
+        )
 
     @app.post("/probe/paste")
     def paste(body: dict):

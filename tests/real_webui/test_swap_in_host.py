@@ -43,7 +43,7 @@ def test_img2img(webui, plain):
     webui.compare(route="img2img", init_images=[png(plain)], denoising_strength=0.6)
 
 
-@pytest.mark.parametrize("patch", ["hook", "regions", "motion", "quantised"])
+@pytest.mark.parametrize("patch", ["hook", "regions", "decorated", "activation", "motion", "quantised"])
 def test_an_unknown_patch_sends_the_call_to_pytorch(webui, plain, patch):
     webui.ask(f"/probe/patch/{patch}", {})
     try:

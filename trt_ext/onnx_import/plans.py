@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..engines.plans import build_plan
-from ..engines.program import Corners, Program, Role, Step, TensorSpec
+from ..engines.program import Corners, Program, Role, Step, TensorSpec, torch_type
 from ..engines.toolchain import TENSORRT
 from ..errors import BuildError, ParseError, ProfileError
 from ..runtime.flavours import flavour
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 UNCAPTURABLE = "trt_ext: no CUDA graph"
 _WAITING_LAYERS = {"CONDITION", "NMS", "NON_ZERO", "PLUGIN", "PLUGIN_V2", "PLUGIN_V3", "TRIP_LIMIT"}
 _DATA_DEPENDENT = ("NonMaxSuppression", "NonZero", "RoiAlign")  # TensorRT for RTX 1.6 has none of them
-_DTYPES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16", "FP8": "float8_e4m3fn"}
 
 
 def build_foreign_plan(
@@ -90,7 +89,7 @@ def describe(plan: Any) -> Program:
 
 def _spec(name: str, role: Role, dtype: Any, shapes: Sequence[Any]) -> TensorSpec:
     low, best, high = map(tuple, shapes)
-    return TensorSpec(name, role, _DTYPES.get(dtype.name, dtype.name.lower()), low, best, high)
+    return TensorSpec(name, role, torch_type(dtype), low, best, high)
 
 
 def _add_profile(builder: Any, config: Any, inputs: Sequence[Any], given: InputProfile) -> None:
