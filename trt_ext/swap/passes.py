@@ -169,6 +169,12 @@ class Pass:
 
     def _run(self, attachment: _Attachment, outcomes: list[Outcome], call: Call) -> Result:
         """Each missing engine is waited for once at most."""
+        try:
+            call = call.fitted()
+        except Refused as refusal:
+            call.network.confirm()
+            outcomes.append(Outcome(refusal.reason))  # first, since PyTorch may well refuse the call too
+            return call.on_pytorch()
         swap, state, built = attachment.swap, attachment.state, list[Need]()
         try:
             while isinstance(answer := swap.run(call, state), Need):

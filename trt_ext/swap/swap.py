@@ -48,7 +48,7 @@ class _Case(NamedTuple):
 
 
 class _Plan(NamedTuple):
-    call: Call  # as the graph takes it
+    call: Call
     route: Route
     need: Need | None = None  # None where no engine at all could take the call
     case: _Case | None = None
@@ -76,7 +76,7 @@ class Swap:
         return any(entry.fingerprint for entry in self._execution.engines)
 
     def run(self, call: Call, state: PassState) -> Answer | Need:
-        """The call's result with what ran it or, where the pass waits for engines, the one to build first."""
+        """The result of a fitted call with what ran it or, where the pass waits for engines, the one to build first."""
         plans, checks_before = [], self._comparisons.count
         if state.options.fp8 and call.model.has_fp8:  # where FP8 cannot be had, the plain engine comes before PyTorch
             plans.append(self._plan(call._replace(design=in_fp8(call.design)), state))
@@ -147,7 +147,6 @@ class Swap:
 
     def _plan(self, call: Call, state: PassState) -> _Plan:
         try:
-            call = call.fitted()
             if reason := self._obstacle(call) or state.weights.obstacle(call):
                 return _Plan(call, Route(reason))
             return self._plan_on_engine(call, state)
