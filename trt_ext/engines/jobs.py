@@ -23,7 +23,7 @@ import numpy as np
 from .. import errors
 from ..errors import BuildCancelled, BuildError, SaveError
 
-WORK_PREFIX = ".building-"  # then the start of the engine's name
+WORK_PREFIX = ".building-"  # A build's folder is named with this and the start of its engine's name.
 STALL_SECONDS = 4 * 3600  # somebody's ONNX model is one step, which classic TensorRT can take hours over
 _TICK_SECONDS = 0.2
 # The search path travels as arguments: a portable Python ignores PYTHONPATH, and A1111 takes us off sys.path.
@@ -40,7 +40,7 @@ class Recipe(Protocol):
     """What a build makes. It is sent to the child process, which calls `write`."""
 
     def write(self, path: Path, progress: Progress) -> Any:
-        """What it returns goes back to the caller, as JSON."""
+        """Writes the engine to `path`. The return value goes back to the caller as JSON."""
 
 
 class Control:
@@ -65,11 +65,11 @@ def run_build(
     control: Control,
     device: int = 0,
     weights: Callable[[Progress], Iterable[tuple[str, np.ndarray]]] | None = None,
-    kin: Path | None = None,
+    similar: Path | None = None,
 ) -> Any:
     """Builds in a folder of its own, so that `destination` is either whole or untouched. Returns what `write` did.
 
-    The kernels that were compiled for the engine `kin` are not compiled again.
+    The kernels that were compiled for the engine `similar` are not compiled again.
     """
     try:
         destination.parent.mkdir(parents=True, exist_ok=True)
@@ -82,7 +82,7 @@ def run_build(
             for key, value in weights(control.progress) if weights else ():
                 control.stop_if_cancelled()
                 np.save(folder / f"{key}.npy", value)
-            for kernels in kin.parent.glob(f"{kin.stem}.*.kernels") if kin else ():
+            for kernels in similar.parent.glob(f"{similar.stem}.*.kernels") if similar else ():
                 with suppress(OSError):  # that engine is being removed
                     shutil.copyfile(kernels, folder / f"{destination.stem}{''.join(kernels.suffixes)}")
             result = _supervise(folder / f"{destination.stem}.engine", control, device)
@@ -98,6 +98,7 @@ def run_build(
 
 
 def _supervise(path: Path, control: Control, device: int) -> Any:
+    """Has a child process build `path` from the recipe beside it, and returns the recipe's result."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     environment = {**os.environ, "CUDA_VISIBLE_DEVICES": str(device) if visible is None else visible.split(",")[device]}
     command = [sys.executable, "-c", _CHILD, str(path), str(Path(__file__).parents[2]), *sys.path]
@@ -132,14 +133,14 @@ def _supervise(path: Path, control: Control, device: int) -> Any:
 
 
 def _pump(pipe: Iterable[bytes], lines: SimpleQueue[bytes]) -> None:
-    """On Windows a pipe cannot be read with a timeout. An empty line is its end."""
+    """Queues the pipe's lines and then an empty one, because Windows cannot read a pipe with a timeout."""
     for line in pipe:
         lines.put(line)
     lines.put(b"")
 
 
 def _follow(lines: SimpleQueue[bytes], control: Control) -> dict[str, Any] | None:
-    """Passes on the child's messages, and returns the last if it finished."""
+    """Passes on the child's messages, and returns the one with its result, or None if it died first."""
     stalled = 0.0
     while stalled < STALL_SECONDS:
         control.stop_if_cancelled()
