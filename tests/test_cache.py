@@ -23,6 +23,7 @@ from trt_ext.engines.fingerprint import fingerprint
 from trt_ext.engines.jobs import Control, run_build
 from trt_ext.engines.profile import Profile
 from trt_ext.errors import BuildCancelled, BuildError, CacheError
+from trt_ext.files import sealed
 from trt_ext.models.unet.live import recognise_module
 from trt_ext.runtime.gpu import Gpu
 
@@ -114,7 +115,7 @@ def test_the_disk_is_the_only_index(common_cache, tmp_path, caplog):
     shutil.copy(entry.path, tmp_path)
     assert cache.entries() == []
     metadata = tmp_path / f"{entry.id}.json"
-    metadata.write_text(json.dumps(entry.metadata()), encoding="utf-8-sig")
+    metadata.write_text(json.dumps(sealed(entry.metadata())), encoding="utf-8-sig")
     assert cache.entries() == [replace(entry, path=tmp_path / entry.path.name)]
     for text, warning in ((json.dumps(entry.metadata() | {"format": 2}), "newer release"), ("{", "is damaged")):
         metadata.write_text(text)

@@ -12,7 +12,7 @@ from onnx_models import assert_near, dense, expected, node, noise, save
 from trt_ext.cli import main
 from trt_ext.cli.onnx_file import arguments
 from trt_ext.cli.onnx_file.verify import _compare
-from trt_ext.files import unsealed
+from trt_ext.files import sealed, unsealed
 from trt_ext.onnx_import.source import digest
 
 SHAPE = ["--shape", "x:1x8:2x8:4x8"]
@@ -119,5 +119,5 @@ def test_the_load_and_the_run_fail_with_theirs(reference, model, cli):
     (plan,) = Path("cache").glob("*.plan")
     metadata = plan.with_suffix(".source")
     zipfile.ZipFile(plan, "w").close()  # a fault that the cache's checksum does not show
-    metadata.write_text(json.dumps(unsealed(json.loads(metadata.read_bytes())) | {"checksum": digest([plan])}))
+    metadata.write_text(json.dumps(sealed(unsealed(json.loads(metadata.read_bytes())) | {"checksum": digest([plan])})))
     assert cli(*words)[0] == 8

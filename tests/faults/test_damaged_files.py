@@ -15,6 +15,7 @@ from trt_ext.engines import archive
 from trt_ext.engines.profile import Profile
 from trt_ext.engines.program import Program, Step
 from trt_ext.errors import CacheError, LoadError
+from trt_ext.files import sealed
 from trt_ext.onnx_import.cache import OnnxCache
 from trt_ext.swap import verdicts
 from trt_ext.swap.verdicts import Verdict
@@ -103,12 +104,12 @@ def test_no_damage_turns_a_failed_check_into_a_passed_one(entry):
         assert verdicts.load(entry) in ({}, stored)
 
 
-def test_files_without_a_checksum_still_open(cache, entry):
+def test_records_without_a_checksum_count_as_damaged(cache, entry):
     entry.path.with_suffix(".json").write_text(json.dumps(entry.metadata()))
-    row = {"conditions": "card", "shape": tiny.SHAPE, "error": 0.01, "engine_ms": 5, "pytorch_ms": 10}
+    row = {"conditions": "card", "shape": tiny.SHAPE, "error": 0.01, "engine_ms": 5, "pytorch_ms": 10, "tolerance": 1}
     entry.path.with_suffix(".verdicts").write_text(json.dumps([row]))
-    assert entry in cache.entries()
-    assert verdicts.load(entry) == {"card": {tiny.SHAPE: Verdict(0.01, 5, 10)}}
+    assert entry not in cache.entries()
+    assert verdicts.load(entry) == {}
 
 
 @pytest.mark.parametrize("text", ['[{"conditions": "CPU', '{"format": 2, "rows": []}'])
@@ -161,7 +162,7 @@ def test_a_webui_replaces_an_engine_whose_metadata_is_damaged(start, entry):
 @pytest.mark.parametrize("change", [{"library": "tensorrt-rtx 1.0.0"}, {"target": "Turing"}, {"platform": "win32"}])
 def test_an_engine_for_another_machine_is_kept_and_never_opened(change, start, cache, entry):
     foreign = replace(entry, toolchain=replace(entry.toolchain, **change))
-    entry.path.with_suffix(".json").write_text(json.dumps(foreign.metadata()))
+    entry.path.with_suffix(".json").write_text(json.dumps(sealed(foreign.metadata())))
     entry.path.write_bytes(b"opening this would fail")
     assert start().runner() == "PyTorch (no engine)"
     assert foreign in cache.entries()

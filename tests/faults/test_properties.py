@@ -26,6 +26,7 @@ from trt_ext.engines.profile import LIMITS, Profile, Range, Shape, shown
 from trt_ext.engines.program import Program, Step, TensorSpec
 from trt_ext.engines.toolchain import Toolchain
 from trt_ext.errors import CacheError, MigrationError, ModelError, ProfileError
+from trt_ext.files import MALFORMED, sealed
 from trt_ext.migration.leftovers import read_leftovers
 from trt_ext.migration.offers import make_offers
 from trt_ext.models.unet import naming
@@ -172,6 +173,9 @@ def test_any_metadata_or_verdicts_are_shown_or_left_out(cache, entry, data):
     harmed = data.draw(st.sampled_from(list(documents)))
     for suffix, document in documents.items():
         text = data.draw(texts_like(document)) if suffix == harmed else json.dumps(document)
+        with suppress(*MALFORMED, RecursionError):  # A right checksum lets the harm reach the parser.
+            found = json.loads(text)
+            text = json.dumps(list(map(sealed, found)) if isinstance(found, list) else sealed(found))
         entry.path.with_suffix(suffix).write_text(text, encoding="utf-8")
     listed = set(cache.entries())
     assert len(listed) in ((1, 2) if harmed == ".json" else (2,))

@@ -16,7 +16,7 @@ from old_extension import STATIC, leave
 from stand_in import FIRST, FLUX, SECOND, StandIn, write_checkpoints
 
 from trt_ext.engines.cache import Weights
-from trt_ext.files import unsealed
+from trt_ext.files import sealed, unsealed
 from trt_ext.runtime.diagnosis import diagnose
 from trt_ext.runtime.gpu import Gpu
 from trt_ext.swap import fp8, weights
@@ -194,7 +194,7 @@ def test_real_tensorrt_engines_go_stale_and_are_rebuilt_or_removed(make_site):
     metadata["toolchain"]["library"] = "tensorrt-rtx 1.0.0"
     for old in ("a" * 12, "b" * 12):
         shutil.copy(site.host.cache / f"{engine}.engine", site.host.cache / f"{old}.engine")
-        (site.host.cache / f"{old}.json").write_text(json.dumps(metadata))
+        (site.host.cache / f"{old}.json").write_text(json.dumps(sealed(metadata)))
     stale = {found["id"]: found["stale"] for found in site.get("engines")["engines"]}
     assert stale[engine] is None
     assert "built for tensorrt-rtx 1.0.0" in stale["a" * 12]

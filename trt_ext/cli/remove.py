@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from ..engines.cache import EngineCache
+from ..engines.store import Store
 from .report import Report
 
 
@@ -14,5 +14,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Report:
     engine_id = args.id.strip().lower()
-    EngineCache(args.cache).remove(engine_id)
+    Store(args.cache).remove(engine_id)
     return Report({"removed": engine_id}, f"Removed {engine_id}.")

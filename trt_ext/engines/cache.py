@@ -1,44 +1,33 @@
-"""The folder of engines. The disk is the only index, so engines can be copied in or deleted by hand.
-
-An engine is ID.engine with ID.json beside it. Its kernels and verdicts are ID.* too, and can be made again.
-"""
+"""The engines of the networks whose graphs we write. Each is ID.engine in the store, with ID.json beside it."""
 
 from __future__ import annotations
 
-import hashlib
-import json
-import logging
 import os
-import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
-from ..errors import CacheError, EngineError, NewerError, ProfileError, drop_frames
-from ..files import MALFORMED, read_json, replacing, sealed, unsealed
+from ..errors import CacheError, EngineError
 from ..models.architecture import Design, with_features
 from ..models.features import Features, purpose
 from ..models.unet.checkpoint import Checkpoint
 from ..models.unet.recognise import family
-from .archive import ID, EngineFile
-from .jobs import WORK_PREFIX, Control, Progress, run_build
+from .archive import EngineFile
+from .jobs import Control, Progress, run_build
 from .profile import Profile, Range
 from .recipes import GraphRecipe
+from .store import AUTOMATIC, FORMAT, NETWORK, Store
 from .toolchain import Toolchain
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-FORMAT = 1
-_ABANDONED_SECONDS = 24 * 3600
-_log = logging.getLogger("trt_ext")
 
 
 @dataclass(frozen=True)
@@ -94,7 +83,7 @@ class Entry:
 
     @property
     def purpose(self) -> list[str]:
-        """What it is for, beyond a plain UNet."""
+        """Says what the engine is for, beyond a plain UNet."""
         return purpose(self.network, self.features)
 
     @property
@@ -108,6 +97,13 @@ class Entry:
         with suppress(OSError):
             return self.path.stat().st_mtime
         return self.created
+
+    @property
+    def is_automatic(self) -> bool:
+        """Whether a WebUI built it unasked. The mark names one build, so it never passes to an engine copied in."""
+        with suppress(OSError):
+            return self.path.with_suffix(AUTOMATIC).read_bytes() == repr(self.created).encode()
+        return False
 
     def fits(self, fingerprint: str) -> bool:
         """Whether the engine computes with the weights that have this fingerprint. A shared engine fits all.
@@ -124,55 +120,33 @@ class Entry:
         return {"format": FORMAT, **{name: value for name, value in asdict(self).items() if name != "path"}}
 
 
-def default_folder() -> Path:
-    if named := os.environ.get("TRT_EXT_CACHE", "").strip().strip('"'):  # cmd's `set` keeps quotes and spaces
-        return Path(named)
-    return (
-        Path(os.environ.get("LOCALAPPDATA") or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "trt-ext"
-    )
-
-
-class EngineCache:
+class EngineCache(Store):
     def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
-        self.folder = Path(os.path.expanduser(folder or default_folder())).absolute()  # noqa: PTH111 (Path's can raise)
-        self.damaged: set[Entry] = set()  # noted by whoever tried to load them
-
-    def files(self) -> list[Path]:
-        """All that the folder holds, if it is there."""
-        if os.path.isfile(self.folder):  # noqa: PTH113 (Path's raises on a closed folder)
-            raise CacheError(f"The cache {self.folder} is a file. Name a folder.")
-        try:
-            return sorted(self.folder.iterdir())
-        except (FileNotFoundError, NotADirectoryError):
-            return []
-        except OSError as error:
-            raise CacheError(
-                f"The cache {self.folder} cannot be read ({error.strerror}). Check its permissions, or name another."
-            ) from error
+        super().__init__(folder)
+        self.damaged: set[Entry] = set()  # Whoever fails to load an engine notes it here.
 
     def entries(self) -> list[Entry]:
-        """Oldest first. One that cannot be read is left out, with a warning."""
-        found = []
-        for path in self.files():
-            try:
-                if path.suffix == ".engine" and ID.fullmatch(path.stem) and (entry := _read_entry(path)):
-                    found.append(entry)
-            except (CacheError, NewerError) as error:
-                _log.warning("%s", error)
-        return sorted(found, key=lambda entry: (entry.created, entry.id))
+        """Lists the engines, oldest first. One whose record cannot be read is left out, with a warning."""
+        return sorted(self._entries(NETWORK, _parse), key=lambda entry: (entry.created, entry.id))
 
     def serving(self, architecture: Design, weights: Weights) -> list[Entry]:
-        """The engines for a checkpoint, stale ones included. Its weights are read only if a baked one might fit."""
+        """Lists a checkpoint's engines, stale ones included. Its weights are read only if a baked one might fit."""
         entries = [entry for entry in self.entries() if entry.plain == architecture.id]
         return [e for e in entries if not e.fingerprint or e.fits(weights.fingerprint(e.toolchain.dtype))]
 
     def find(self, architecture: Design, profile: Profile, toolchain: Toolchain) -> Entry | None:
-        """The shared engine with exactly this profile, if it has been built and is not known to be damaged."""
-        with suppress(CacheError, NewerError):
-            path = self._path(architecture, profile, toolchain, None)
-            entry = _read_entry(path) if os.path.exists(path) else None  # noqa: PTH110 (Path's can raise)
-            return None if entry in self.damaged else entry
-        return None
+        """Returns the shared engine with exactly this profile, if it has been built and is not known to be damaged."""
+        entry = self._entry(self._path(architecture, profile, toolchain, None), _parse)
+        return None if entry in self.damaged else entry
+
+    def is_intact(self, entry: Entry) -> bool:
+        """Reads the whole engine, and checks it against its checksums."""
+        try:
+            EngineFile(entry.path).verify()
+        except EngineError:
+            return False
+        self.damaged.discard(entry)  # It may have been noted while it was still being copied in.
+        return True
 
     def build(
         self,
@@ -182,132 +156,114 @@ class EngineCache:
         bake: Weights | None = None,
         control: Control | None = None,
         device: int = 0,
+        *,
+        automatic: bool = False,
+        replaces: Entry | None = None,
     ) -> Entry:
-        """The engine, built now unless it is there. Of two processes that ask at once, one builds and one waits."""
+        """Returns the engine, which is built now unless it is there and intact.
+
+        `automatic` says that no user asked for it, so that the budget may evict it. The engine `replaces` is not
+        taken as the answer, and goes once the new one is there.
+        """
         control = control or Control()
+        self.sweep()
         baked = bake.fingerprint(toolchain.dtype) if bake else None
         path = self._path(architecture, profile, toolchain, baked)
-        if entry := self._intact(path):
-            return entry
-        self.sweep()
-        with self._locked(path, control):
-            if entry := self._intact(path):
-                return entry
-            self._delete(path.stem)
-            started = time.time()
-            recipe = GraphRecipe(architecture, profile, toolchain, baked=bake is not None)
-            weights = partial(bake.arrays, toolchain.dtype) if bake else None
-            run_build(recipe, path, control, device, weights, self._kin(profile, toolchain))
-            name, seconds = bake.name if bake else None, round(time.time() - started, 1)
-            entry = Entry(
-                *(path, architecture.id, family(architecture), profile, toolchain, baked, name, started, seconds),
-                *(architecture.network, architecture.features, with_features(architecture, Features()).id),
-            )
-            try:
-                with replacing(path.with_suffix(".json")) as draft:  # last: from here on the engine is listed
-                    draft.write_text(json.dumps(sealed(entry.metadata()), indent=1), encoding="utf-8")
-            except OSError:
-                self._delete(path.stem)
-                raise
-            return entry
+        places = [path, *self._other_bakes(architecture, profile, toolchain, baked)]
+
+        def stored() -> Entry | None:
+            found = (self._entry(place, _parse) for place in places)
+            return next((entry for entry in found if entry and entry != replaces and self.is_intact(entry)), None)
+
+        if (entry := stored()) is None:
+            with self._building(path, control):
+                if (entry := stored()) is None:
+                    before = self._entry(path, _parse)
+                    # An engine that the user asked for stays theirs when a WebUI mends it.
+                    may_evict = automatic and (before.is_automatic if before else not path.exists())
+                    recipe = GraphRecipe(architecture, profile, toolchain, baked=bake is not None)
+                    entry = self._make(path, recipe, bake, control, device)
+                    if may_evict:
+                        with suppress(OSError):  # Without its mark the engine is merely kept.
+                            path.with_suffix(AUTOMATIC).write_bytes(repr(entry.created).encode())
+        if not automatic:
+            self.keep(entry)
+        if replaces and self._entry(replaces.path, _parse) == replaces and self.is_intact(entry):
+            self.remove(replaces.id)
+        return entry
+
+    def keep(self, entry: Entry) -> None:
+        """Notes that a user has asked for an engine, so that the budget never evicts it."""
+        with suppress(OSError):  # Nothing can be evicted from a folder that cannot be changed.
+            entry.path.with_suffix(AUTOMATIC).unlink()
+
+    def evict(self, entry: Entry) -> None:
+        """Deletes an automatic engine, unless it has been asked for since, or is being built again."""
+        with suppress(OSError, CacheError), FileLock(entry.path.with_suffix(".lock"), timeout=0):
+            if entry.is_automatic:
+                self.remove(entry.id)
 
     def remove(self, engine_id: str) -> None:
-        with self._writing():
-            if not (ID.fullmatch(engine_id) and self._delete(engine_id)):
-                raise CacheError(f"{self.folder} has no engine {engine_id!r}. `trt-ext list` shows the ids.")
+        super().remove(engine_id)
+        self._forget_damage(engine_id)
 
-    def sweep(self) -> None:
-        """Deletes the folders of builds that died with their parent. A running build holds its engine's lock."""
-        for folder in (path for path in self.files() if path.name.startswith(WORK_PREFIX)):
-            owner = folder.name.removeprefix(WORK_PREFIX).partition("-")[0]
-            lock = self.folder / f"{owner}.lock"
-            with suppress(OSError):  # a lock's timeout is one
-                if lock.exists():
-                    with FileLock(lock, timeout=0):
-                        shutil.rmtree(folder)
-                elif time.time() - folder.stat().st_mtime > _ABANDONED_SECONDS:
-                    shutil.rmtree(folder)
-
-    def _kin(self, profile: Profile, toolchain: Toolchain) -> Path | None:
-        """The newest engine for the same sizes, which has most of its kernels in common with a new one."""
-        alike = (e for e in reversed(self.entries()) if replace(e.profile, tokens=profile.tokens) == profile)
-        return next((entry.path for entry in alike if entry.toolchain == toolchain), None)
-
-    def _intact(self, path: Path) -> Entry | None:
-        """None where a build should replace what is there."""
-        try:
-            if entry := _read_entry(path):
-                EngineFile(path).verify()
-                self.damaged.discard(entry)  # it was still being copied in, say
-            return entry
-        except NewerError as error:
-            raise CacheError(_newer(path)) from error
-        except (CacheError, EngineError):
-            return None
+    def _make(self, path: Path, recipe: GraphRecipe, bake: Weights | None, control: Control, device: int) -> Entry:
+        architecture, toolchain, started = recipe.architecture, recipe.toolchain, time.time()
+        weights = partial(bake.arrays, toolchain.dtype) if bake else None
+        run_build(recipe, path, control, device, weights, self._kernel_source(path, recipe.profile, toolchain))
+        entry = Entry(
+            path=path,
+            architecture=architecture.id,
+            family=family(architecture),
+            profile=recipe.profile,
+            toolchain=toolchain,
+            fingerprint=bake.fingerprint(toolchain.dtype) if bake else None,
+            checkpoint=bake.name if bake else None,
+            created=started,
+            build_seconds=round(time.time() - started, 1),
+            network=architecture.network,
+            features=architecture.features,
+            plain=with_features(architecture, Features()).id,
+        )
+        self._publish(path, entry.metadata())
+        self._forget_damage(entry.id)
+        return entry
 
     def _path(self, architecture: Design, profile: Profile, toolchain: Toolchain, baked: str | None) -> Path:
-        identity = json.dumps([architecture.id, asdict(profile), asdict(toolchain), baked], sort_keys=True)
-        return self.folder / f"{hashlib.sha256(identity.encode()).hexdigest()[:12]}.engine"
+        return self._path_for(NETWORK, [architecture.id, asdict(profile), asdict(toolchain), baked])
 
-    def _delete(self, engine_id: str) -> bool:
-        files = [file for file in self.folder.glob(f"{engine_id}.*") if file.suffix != ".lock"]
-        for file in files:
-            file.unlink(missing_ok=True)
-        self.damaged.difference_update([entry for entry in list(self.damaged) if entry.id == engine_id])
-        return bool(files)
-
-    @contextmanager
-    def _locked(self, path: Path, control: Control) -> Iterator[None]:
-        with self._writing():
-            self.folder.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(path.with_suffix(".lock"))
-            while not lock.is_locked:
-                control.stop_if_cancelled()
-                with suppress(Timeout):
-                    lock.acquire(timeout=0.2)
-            try:
-                yield
-            finally:
-                lock.release()
-
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            drop_frames(error)
-            raise CacheError(
-                f"The cache {self.folder} cannot be changed ({error.strerror}). "
-                "Free some space, check its permissions, or name another."
-            ) from error
-
-
-def _read_entry(path: Path) -> Entry | None:
-    try:
-        data = unsealed(read_json(path.with_suffix(".json")))
-        if data["format"] > FORMAT:
-            raise NewerError(_newer(path))
-        entry = Entry(
-            path,
-            str(data["architecture"]),
-            str(data["family"]),
-            Profile(**{axis: Range(*map(int, sizes)) for axis, sizes in data["profile"].items()}),
-            Toolchain(**{name: str(value) for name, value in data["toolchain"].items()}),
-            None if data["fingerprint"] is None else str(data["fingerprint"]),
-            None if data["checkpoint"] is None else str(data["checkpoint"]),
-            float(data["created"]),
-            float(data["build_seconds"]),
-            str(data.get("network", "unet")),
-            Features.from_json(data.get("features", {})),
-            str(data.get("plain", data["architecture"])),
+    def _other_bakes(self, design: Design, profile: Profile, toolchain: Toolchain, baked: str | None) -> list[Path]:
+        """Finds what release 0.1.0 baked of the same weights, under an id made from its shorter fingerprint."""
+        if baked is None:
+            return []
+        alike = (
+            e for e in self.entries() if (e.architecture, e.profile, e.toolchain) == (design.id, profile, toolchain)
         )
-        hash((entry, *entry.purpose))  # raises here, not in a job, for features that are malformed
-        return entry
-    except FileNotFoundError:
-        return None
-    except (OSError, ProfileError, *MALFORMED) as error:
-        raise CacheError(f"The metadata of engine {path.stem} is damaged ({error!r}). Remove or rebuild it.") from error
+        return [entry.path for entry in alike if entry.fingerprint not in (None, baked) and entry.fits(baked)]
+
+    def _kernel_source(self, path: Path, profile: Profile, toolchain: Toolchain) -> Path | None:
+        """Returns the newest other engine for the same sizes, which shares most of its kernels with a new one."""
+        alike = (e for e in reversed(self.entries()) if replace(e.profile, tokens=profile.tokens) == profile)
+        return next((entry.path for entry in alike if entry.toolchain == toolchain and entry.path != path), None)
+
+    def _forget_damage(self, engine_id: str) -> None:
+        self.damaged.difference_update([entry for entry in list(self.damaged) if entry.id == engine_id])
 
 
-def _newer(path: Path) -> str:
-    return f"Engine {path.stem} is from a newer release. Update this extension, or run `trt-ext remove {path.stem}`."
+def _parse(path: Path, data: dict[str, Any]) -> Entry:
+    entry = Entry(
+        path,
+        str(data["architecture"]),
+        str(data["family"]),
+        Profile(**{axis: Range(*map(int, sizes)) for axis, sizes in data["profile"].items()}),
+        Toolchain(**{name: str(value) for name, value in data["toolchain"].items()}),
+        None if data["fingerprint"] is None else str(data["fingerprint"]),
+        None if data["checkpoint"] is None else str(data["checkpoint"]),
+        float(data["created"]),
+        float(data["build_seconds"]),
+        str(data["network"]),
+        Features.from_json(data["features"]),
+        str(data["plain"]),
+    )
+    hash((entry, *entry.purpose))  # Malformed features raise here, and not in a job.
+    return entry

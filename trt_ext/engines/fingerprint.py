@@ -27,7 +27,9 @@ def fingerprint(keys: Iterable[str], read: Callable[[str], Tensor], dtype: str) 
     def column_factors(count: int, device: torch.device) -> Tensor:
         return _scramble(torch.arange(1, count + 1, device=device)) | 1
 
-    plain, weighted, shapes = [], [], []
+    plain: list[Tensor] = []
+    weighted: list[Tensor] = []
+    shapes = []
     for key in sorted(keys):
         rows = _rows(read(key).detach().to(getattr(torch, dtype)))
         shapes.append(tuple(rows.shape))
