@@ -98,10 +98,12 @@ def test_an_engine_copied_in_by_hand_appears_and_runs(start, cache, originals):
     assert original.id in webui.runner()
 
 
-def test_a_build_succeeds_though_another_webui_evicts_the_same_engine_first(start, entry, monkeypatch):
+def test_a_build_succeeds_though_another_webui_evicts_the_same_engine_first(start, cache, monkeypatch):
     webui, remove = start(settings.WAIT), EngineCache.remove
-    webui.options[settings.BUDGET] = 1e-9
+    webui.runner()
+    (first,) = webui.finished_builds()
+    webui.options[settings.BUDGET] = (sum(entry.bytes for entry in cache.entries()) + first.entry.bytes / 2) / 1e9
     monkeypatch.setattr(EngineCache, "remove", lambda cache, engine_id: [remove(cache, engine_id) for _ in range(2)])
     webui.generate({"width": 72, "height": 64, "steps": 1}, {})
-    assert [(build.state, build.error) for build in webui.finished_builds()] == [("done", "")]
-    assert not entry.path.exists()
+    assert [(build.state, build.error) for build in webui.finished_builds()] == [("done", "")] * 2
+    assert not first.entry.path.exists()

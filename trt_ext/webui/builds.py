@@ -41,6 +41,7 @@ class Build(Control):
     bake: Weights | None = None
     device: int = 0
     seconds_spent: float = 0  # on its shape; among builds of one urgency, the largest goes first
+    replaces: Entry | None = None  # It is deleted once this build has succeeded.
     id: int = field(default_factory=itertools.count(1).__next__)
     state: State = "queued"
     phase: str = ""
@@ -53,6 +54,7 @@ class Build(Control):
 
     def __post_init__(self) -> None:
         self.checkpoint = self.bake.name if self.bake else None  # the one that is baked
+        self.asked = self.urgency == Urgency.ASKED  # It stays true when a waiting job raises the urgency.
 
     @property
     def open(self) -> bool:
@@ -65,7 +67,7 @@ class Build(Control):
         return self._stop is not None
 
     def _key(self) -> object:
-        return self.architecture.id, self.profile, self.toolchain, self.checkpoint
+        return self.architecture.id, self.profile, self.toolchain, self.checkpoint, self.replaces
 
 
 class BuildQueue:
@@ -83,17 +85,21 @@ class BuildQueue:
         self._worker: threading.Thread | None = None
 
     def builds(self) -> list[Build]:
-        """Oldest first."""
+        """Lists the builds, oldest first."""
         with self._changed:
             return list(self._builds)
 
     def add(self, build: Build) -> Build:
-        """The build, or its twin. One that was cancelled is tried again only when needed, a failed one when asked."""
+        """Queues a build and returns it, or returns an equal one that is there.
+
+        One that was cancelled is tried again only when a job or a user needs it, and a failed one only when asked.
+        """
         with self._changed:
-            if twin := next((b for b in self._builds if b.open and not b._stop and b._key() == build._key()), None):
-                twin.urgency, twin.seconds_spent = max(twin.urgency, build.urgency), build.seconds_spent
+            if same := next((b for b in self._builds if b.open and not b._stop and b._key() == build._key()), None):
+                same.urgency, same.seconds_spent = max(same.urgency, build.urgency), build.seconds_spent
+                same.asked |= build.asked
                 self._changed.notify_all()
-                return twin
+                return same
             earlier = self._given_up.get(build._key())
             if earlier and (build.urgency < Urgency.ASKED or (build.urgency == Urgency.AWAITED and earlier.error)):
                 return earlier
@@ -112,7 +118,7 @@ class BuildQueue:
             return build
 
     def cancel(self, build_id: int) -> bool:
-        """False if there is no such build, or it has ended."""
+        """Returns False if there is no such build, or it has ended."""
         with self._changed:
             build = next((build for build in self._builds if build.id == build_id and build.open), None)
             if build:
@@ -132,7 +138,7 @@ class BuildQueue:
             self._changed.notify_all()
 
     def drop_automatic(self) -> None:
-        """For when the extension is switched off. They are queued again when they are next of use."""
+        """Cancels the builds that nobody waits or asked for. They are queued again when they are next of use."""
         with self._changed:
             for build in self.builds():
                 if build.urgency < Urgency.ASKED and self.cancel(build.id):
@@ -143,7 +149,7 @@ class BuildQueue:
             while build.open and not give_up():
                 self._changed.wait(0.2)
             if build.open and build.urgency == Urgency.AWAITED:
-                build.urgency = Urgency.COVERAGE
+                build.urgency = Urgency.ASKED if build.asked else Urgency.COVERAGE
 
     def _put_back(self, chosen: Callable[[Build], bool]) -> None:
         for build in self._builds:
@@ -156,7 +162,9 @@ class BuildQueue:
             state: State = "failed"
             try:
                 build.entry = self._cache.build(
-                    build.architecture, build.profile, build.toolchain, build.bake, build, build.device
+                    *(build.architecture, build.profile, build.toolchain, build.bake, build, build.device),
+                    automatic=not build.asked,
+                    replaces=build.replaces,
                 )
                 self._on_built(build.entry)
                 state = "done"
@@ -166,6 +174,8 @@ class BuildQueue:
                 build.error = str(error)
                 _log.warning("An engine could not be built. %s", error, exc_info=not isinstance(error, TrtExtError))
             with self._changed:
+                if build.entry and build.asked:  # A user may have asked for it while it ran.
+                    self._cache.keep(build.entry)
                 if state == "failed":
                     self._given_up[build._key()] = build
                 build.state = (build._stop or state) if state == "cancelled" else state
@@ -175,7 +185,7 @@ class BuildQueue:
                 self._changed.notify_all()
 
     def _next(self) -> Build | None:
-        """Waits for a build that may start. None, and the worker ends, when none is queued."""
+        """Waits for a build that may start. When none is queued it returns None, and the worker ends."""
         with self._changed:
             while queued := [build for build in self._builds if build.state == "queued"]:
                 build = max(queued, key=lambda build: (build.urgency, build.seconds_spent))

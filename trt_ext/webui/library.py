@@ -35,7 +35,6 @@ from .refusals import Refusal, Refused
 from .schemas import BuildInfo, Builds, CheckpointInfo, EngineInfo, Engines, Speed
 
 _MOST_QUEUED = 100
-_STEM_LENGTH = 60  # of an export's folder: a name may take 255 bytes, and a whole path on Windows 260 characters
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ class Known:
     fingerprints: dict[str, str] = field(default_factory=dict)  # by dtype; each costs a reading of all weights
 
     def is_served_by(self, entry: Entry) -> bool:
-        """As far as is known without reading weights."""
+        """Answers from the fingerprints that are known, without reading weights."""
         baked = self.fingerprints.get(entry.toolchain.dtype, "")
         return entry.plain == self.architecture.id and entry.fits(baked)
 
@@ -80,7 +79,7 @@ class Library:
         return hashlib.sha256(repr((stamps, self.controller.preparer.budget())).encode()).hexdigest()[:12]
 
     def entries(self) -> list[Entry]:
-        """Read again only after a change, or each poll would repeat the warning about a damaged one."""
+        """Reads the folder only after a change, or each poll would repeat the warning about a damaged one."""
         if self._entries[0] != (revision := self.revision()):
             self._entries = revision, self._cache.entries()
         return self._entries[1]
@@ -103,7 +102,7 @@ class Library:
         return known
 
     def serving(self, checkpoint: Listed) -> list[Entry]:
-        """Stale ones included. Not for polls: it reads all weights once, if a baked engine might fit."""
+        """Lists a checkpoint's engines, stale ones too. It reads all weights once if a baked engine might fit."""
         known, entries = self.known(checkpoint), self.entries()
         baked = [entry for entry in entries if entry.fingerprint and entry.plain == known.architecture.id]
         with self._reading:
@@ -141,7 +140,7 @@ class Library:
     def build(
         self, checkpoint: Listed, profile: Profile | None, baked: bool, old: Entry | None = None, fp8: bool = False
     ) -> BuildInfo:
-        """`old` gives its features, and is deleted first, unless the build is refused."""
+        """Queues a build. The engine `old` gives its features, and stays until the new one is there."""
         features = old.features if old else Features(fp8=fp8)
         if features.fp8:
             if baked:
@@ -152,14 +151,12 @@ class Library:
         # Under the host's name for it: the queue tells bakes apart by name, and two folders may hold one file name.
         bake = replace(Weights.of(open_checkpoint(checkpoint.path)), name=checkpoint.name) if baked else None
         architecture = with_features(known.architecture, features)
-        build = Build(architecture, profile, toolchain, Urgency.ASKED, bake, device)
+        build = Build(architecture, profile, toolchain, Urgency.ASKED, bake, device, replaces=old)
         with self._adding:
             if sum(queued.open for queued in self.queue.builds()) >= _MOST_QUEUED:
                 raise Refused(Refusal.QUEUE_FULL)
             if baked:
                 self._check_budget(build, self._baked_bytes(known), old)
-            if old:
-                self._cache.remove(old.id)
             build = self.queue.add(build)
             if baked:
                 self._promised[build] = self._baked_bytes(known)
@@ -176,6 +173,12 @@ class Library:
             raise Refused(Refusal.OTHER_CHECKPOINT)
         return self.build(checkpoint, entry.profile, entry.kind == "baked", old=entry)
 
+    def is_intact(self, entry: Entry) -> bool:
+        return self._cache.is_intact(entry)
+
+    def keep(self, entry: Entry) -> None:
+        self._cache.keep(entry)
+
     def remove(self, engine_id: str) -> None:
         self._cache.remove(self._entry(engine_id).id)
 
@@ -186,9 +189,8 @@ class Library:
         return stale
 
     def export(self, checkpoint: Listed, progress: Callable[[float], None]) -> list[Path]:
-        """Into a folder for each checkpoint, since a large model is two files."""
         opened = replace(open_checkpoint(checkpoint.path), architecture=self.known(checkpoint).architecture)
-        folder = self._cache.folder / "onnx" / f"{checkpoint.path.stem[:_STEM_LENGTH]}-{checkpoint.id}"
+        folder = self._cache.export_folder(checkpoint.path.stem, checkpoint.id)
         return export_onnx(opened, folder / "unet.onnx", "float16", progress)
 
     def _entry(self, engine_id: str) -> Entry:
@@ -200,7 +202,7 @@ class Library:
         return known.parameters * np.dtype(self.toolchain().dtype).itemsize
 
     def _check_budget(self, build: Build, cost: int, old: Entry | None) -> None:
-        """Shared engines for one size do not count: the preparer evicts them to make room."""
+        """Engines that the preparer can evict to make room do not count."""
         self._promised = {other: size for other, size in self._promised.items() if other.open}
         this = build.checkpoint, build.profile
         promised = sum(size for other, size in self._promised.items() if (other.checkpoint, other.profile) != this)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from contextlib import suppress
 
 import torch
 
@@ -23,6 +23,7 @@ _GIB = 2**30
 _RAM_NEEDED = 2 * _GIB
 _VRAM_NEEDED = 1 * _GIB  # the child's CUDA context, while it compiles kernels
 _VRAM_NEEDED_BESIDE_A_JOB = 4 * _GIB  # the job has yet to decode its picture
+_log = logging.getLogger("trt_ext")
 
 
 class Preparer:
@@ -31,6 +32,7 @@ class Preparer:
         self.queue = BuildQueue(cache, self._short_of_memory, self._keep_to_budget)
         self._passes: Counter[Need] = Counter()  # this and the next by size
         self._seconds: defaultdict[Need, float] = defaultdict(float)
+        self._had_room = True
 
     def cover(self, need: Need) -> None:
         """Sees to it that the model gets an engine with the default ranges."""
@@ -64,7 +66,7 @@ class Preparer:
         return Reason(Why.FAILED, build.error) if build and build.error else Reason(Why.NO_ENGINE)
 
     def budget(self) -> float:
-        """In bytes."""
+        """Returns the disk budget in bytes."""
         gigabytes = self._host.option(settings.BUDGET)
         return gigabytes * 1e9 if isinstance(gigabytes, int | float) and gigabytes > 0 else float("inf")
 
@@ -75,7 +77,7 @@ class Preparer:
                 self._add(need, entry.profile, Urgency.COVERAGE)
 
     def _add(self, need: Need, profile: Profile, urgency: Urgency) -> Build | None:
-        if self._exists(need, profile):
+        if self._exists(need, profile) or (urgency == Urgency.SHAPE and not self._has_room()):
             return None
         spent, device = self._seconds.get(need.size, 0), self._host.device_index()
         return self.queue.add(Build(need.architecture, profile, need.toolchain, urgency, None, device, spent))
@@ -84,14 +86,32 @@ class Preparer:
         return self._cache.find(need.architecture, profile, need.toolchain) is not None
 
     def _keep_to_budget(self, newest: Entry) -> None:
-        """The longest unused go first."""
+        """Evicts the longest unused engines first, and none if that cannot meet the budget."""
         entries = self._cache.entries()
         excess = sum(entry.bytes for entry in entries) - self.budget()
-        for entry in sorted(entries, key=lambda entry: entry.last_used):
-            if excess > 0 and entry != newest and is_evictable(entry):
+        evictable = [entry for entry in entries if entry != newest and is_evictable(entry)]
+        if excess > sum(entry.bytes for entry in evictable):
+            return
+        for entry in sorted(evictable, key=lambda entry: entry.last_used):
+            if excess > 0:
                 excess -= entry.bytes
-                with suppress(CacheError):  # another WebUI was first, or is reading it
-                    self._cache.remove(entry.id)
+                self._cache.evict(entry)
+
+    def _has_room(self) -> bool:
+        """Whether evicting can make room for an engine of one size. If not, each would take the folder further over."""
+        try:
+            entries = self._cache.entries()
+        except CacheError:
+            return True  # The build says what is wrong with the folder.
+        kept = sum(entry.bytes for entry in entries if not is_evictable(entry))
+        had_room, like_it = self._had_room, max((entry.bytes for entry in entries if is_evictable(entry)), default=0)
+        self._had_room = kept + like_it <= self.budget()
+        if had_room and not self._had_room:
+            _log.warning(
+                "The disk budget is full, so no further size gets an engine of its own in the background. "
+                "Delete engines, or raise the budget in Settings."
+            )
+        return self._had_room
 
     def _short_of_memory(self) -> bool:
         import psutil  # every WebUI has it
@@ -108,5 +128,5 @@ class Preparer:
 
 
 def is_evictable(entry: Entry) -> bool:
-    """A shared engine for one size comes back by itself."""
-    return entry.kind == "shared" and entry.profile.has_one_size
+    """Whether the budget may delete an engine: one for a single size that came by itself, and will come again."""
+    return entry.profile.has_one_size and entry.is_automatic
