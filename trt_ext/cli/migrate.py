@@ -45,6 +45,9 @@ def run(args: argparse.Namespace) -> Report:
         raise MigrationError(f"No engine of ours replaces {unmatched[0].file}. Leave --delete out, or remove it first.")
     rows = [_settle(offer, cache, args.apply) for offer in offers]
     if args.delete:
+        # The builds take minutes, in which an earlier replacement may have gone.
+        if not all(offer.met_by(cache.entries(), Toolchain.current(), cache.is_intact) for offer in offers):
+            raise MigrationError(f"An engine in {cache.folder} is gone or damaged. Nothing was deleted; try again.")
         found.delete()
     data = {
         "folder": str(found.folder),
@@ -70,7 +73,7 @@ def _read(folder: Path) -> Leftovers:
 
 
 def _cache_of(webui: Path, models: Path) -> Path:
-    """Where that WebUI looks for engines."""
+    """Returns the folder in which that WebUI looks for engines."""
     named = unquote(saved_settings(webui / "extensions" / "trt-ext").get(settings.CACHE) or "")
     if named:
         return webui / options.path(named)
@@ -87,11 +90,13 @@ def _settle(offer: Offer, cache: EngineCache, apply: bool) -> dict[str, Any]:
     entry: Entry | None = None
     with suppress(UnavailableError):  # a report needs no TensorRT
         entries = cache.entries()
-        entry = offer.met_by(entries, Toolchain.current()) if entries else None
+        entry = offer.met_by(entries, Toolchain.current(), cache.is_intact) if entries else None
     built = apply and entry is None
     if built:
         with ProgressBar() as bar:
             entry = cache.build(offer.architecture, offer.profile, Toolchain.current(), control=bar)
+    if apply and entry:
+        cache.keep(entry)
     return {
         "family": family(offer.architecture),
         "in_channels": offer.architecture.in_channels,

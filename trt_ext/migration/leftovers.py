@@ -20,8 +20,7 @@ from ..files import MALFORMED, read_json
 
 ENGINES_FOLDER, INDEX = "Unet-trt", "model.json"
 _EXPORTS_FOLDER = "Unet-onnx"
-_ENGINE_NAME = re.compile(r"(?P<checkpoint>.+)_[0-9a-f]{8}_cc\d+_(?P<shapes>sample=.+)\.trt")
-_EXPORT_NAME = re.compile(r"(?P<stem>(?P<unhashed>.+?)(_[0-9a-f]{8})?)\.onnx(_data)?")  # v0.1 adds the hash
+_ENGINE_NAME = re.compile(r"(?P<hashed>(?P<checkpoint>.+)_[0-9a-f]{8})_cc\d+_(?P<shapes>sample=.+)\.trt")
 _MALFORMED = (ProfileError, *MALFORMED)
 
 
@@ -57,21 +56,25 @@ class Leftovers:
 
 
 def read_leftovers(folder: Path) -> Leftovers:
-    """Empty where there is no such folder."""
+    """Sorts the files into NVIDIA's and others. The result is empty where there is no such folder."""
     folder = Path(os.path.abspath(folder))  # noqa: PTH100 (its parent must be right for "." and "..", and for a link)
-    here, exports = _sizes(folder), _sizes(folder.parent / _EXPORTS_FOLDER)
+    # Only engines have names that prove whose they are. The rest count as NVIDIA's only where it puts them.
+    is_home = folder.name.casefold() == ENGINES_FOLDER.casefold()
+    here, exports = _sizes(folder), _sizes(folder.parent / _EXPORTS_FOLDER) if is_home else {}
     indexed = dict(_read_index(folder / INDEX)) if here.pop(folder / INDEX, None) is not None else {}
     named = {file.name: engine for file in here if (engine := _from_name(file.name))}
     engines = [engine for engine in (named | indexed).values() if engine]
-    sources = {engine.checkpoint for engine in engines} | {Path(name).stem for name in indexed}
-
-    def is_theirs(file: Path) -> bool:
-        if file in here:
-            return file.name in indexed or file.name in named or file.name.endswith((".lora", "_weights_map.json"))
-        export = _EXPORT_NAME.fullmatch(file.name)
-        return export is not None and not sources.isdisjoint(export.group("stem", "unhashed"))
-
-    files = {file: size for file, size in (here | exports).items() if is_theirs(file)}
+    loras = {Path(name).stem for name, engine in indexed.items() if engine is None}
+    checkpoints = {engine.checkpoint for engine in engines}
+    # Release 0.1 of that extension names an export by the checkpoint and the hash in its engine's name.
+    hashed = {match["hashed"] for engine in engines if (match := _ENGINE_NAME.fullmatch(engine.file))}
+    theirs = {folder / name for name in (*named, *indexed) if name.endswith((".trt", ".lora"))}
+    if is_home and engines:
+        theirs |= {file for file in here if file.suffix == ".lora"}
+        theirs |= {folder / f"{checkpoint}_weights_map.json" for checkpoint in checkpoints}
+    for stem in checkpoints | hashed | loras:
+        theirs |= {folder.parent / _EXPORTS_FOLDER / f"{stem}{suffix}" for suffix in (".onnx", ".onnx_data")}
+    files = {file: size for file, size in (here | exports).items() if file in theirs}
     unknown = {file: size for file, size in (here | exports).items() if file not in files}
     return Leftovers(folder, engines, [name for name in indexed if folder / name not in here], files, unknown)
 
@@ -85,7 +88,7 @@ def _sizes(folder: Path) -> dict[Path, int]:
 
 
 def _read_index(path: Path) -> Iterator[tuple[str, OldEngine | None]]:
-    """Each file that it lists; with None for a LoRA, which needs no engine of ours."""
+    """Yields each file that the index lists, with its engine. A LoRA has None, since it needs no engine."""
 
     def broken(cause: str) -> MigrationError:
         return MigrationError(f"{path} {cause}. Mend it, or rename it: the engines' file names hold the same ranges.")

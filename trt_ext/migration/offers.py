@@ -29,11 +29,13 @@ class Offer:
     def checkpoints(self) -> list[str]:
         return list(dict.fromkeys(engine.checkpoint for engine in self.replaces))
 
-    def met_by(self, entries: Iterable[Entry], toolchain: Toolchain | None) -> Entry | None:
-        """An engine in the cache that makes this one needless."""
+    def met_by(
+        self, entries: Iterable[Entry], toolchain: Toolchain | None, is_intact: Callable[[Entry], bool]
+    ) -> Entry | None:
+        """Returns an intact engine in the cache that makes this one needless."""
         shared = (entry for entry in entries if entry.toolchain == toolchain and not entry.fingerprint)
         fitting = (entry for entry in shared if entry.architecture == self.architecture.id)
-        return next((entry for entry in fitting if _stands_for(entry.profile, self.profile)), None)
+        return next((entry for entry in fitting if _stands_for(entry.profile, self.profile) and is_intact(entry)), None)
 
 
 def make_offers(
@@ -42,7 +44,7 @@ def make_offers(
     recognise: Callable[[Path], Architecture],
     trims_after_conv: bool,
 ) -> tuple[list[Offer], list[OldEngine]]:
-    """The offers, and the engines for which there is none. `checkpoints` go by the names that the WebUI shows."""
+    """Returns the offers, and the engines that have none. `checkpoints` go by the names that the WebUI shows."""
     files = {PurePosixPath(re.sub(r"[\\/]", "_", name)).stem: path for name, path in checkpoints.items()}
     own: dict[str, Architecture] = {}  # a pruned SDXL has the same inputs as a whole one
     for name in files.keys() & {engine.checkpoint for engine in engines}:

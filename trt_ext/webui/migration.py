@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ..engines.cache import Entry
 from ..migration.leftovers import ENGINES_FOLDER, Leftovers, read_leftovers
 from ..migration.offers import Offer, make_offers
 from ..models.unet.recognise import family
@@ -15,7 +16,7 @@ from .schemas import MigrationInfo, OfferInfo
 
 
 class Migration:
-    """The folders as they are now; made anew for each request."""
+    """Shows the folders as they are now, so each request makes a new one."""
 
     def __init__(self, host: Host, library: Library) -> None:
         self._host, self._library = host, library
@@ -33,7 +34,7 @@ class Migration:
                 family=family(offer.architecture),
                 ranges=units.to_ranges(offer.profile),
                 checkpoints=offer.checkpoints,
-                engine=self._engine(offer),
+                engine=entry.id if (entry := self._replacement(offer)) else None,
             )
             for offer in self._offers
         ]
@@ -49,17 +50,19 @@ class Migration:
     def build(self) -> None:
         toolchain, device = self._library.toolchain(), self._host.device_index()
         for offer in self._offers:
-            if not self._engine(offer):
+            if not self._replacement(offer):
                 self._library.queue.add(
                     Build(offer.architecture, offer.profile, toolchain, Urgency.ASKED, None, device)
                 )
 
     def delete(self) -> list[str]:
-        if self._unmatched or not all(map(self._engine, self._offers)):
+        replacements = [entry for offer in self._offers if (entry := self._replacement(offer))]
+        if self._unmatched or len(replacements) < len(self._offers):
             raise Refused(Refusal.NOT_REPLACED)
+        for entry in replacements:
+            self._library.keep(entry)
         self._found.delete()
         return list(map(str, self._found.files))
 
-    def _engine(self, offer: Offer) -> str | None:
-        entry = offer.met_by(self._library.entries(), self._library.toolchain())
-        return entry.id if entry else None
+    def _replacement(self, offer: Offer) -> Entry | None:
+        return offer.met_by(self._library.entries(), self._library.toolchain(), self._library.is_intact)
