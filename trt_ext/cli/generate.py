@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import time
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -57,7 +58,7 @@ def run(args: argparse.Namespace) -> Report:
     size = {side: getattr(shape, side) * PIXELS_PER_LATENT for side in ("height", "width") if getattr(args, side)}
     if len(size) == 1:
         size = dict.fromkeys(("height", "width"), *size.values())
-    output = args.output or next(p for n in range(1, 10**6) if not (p := options.path(f"picture-{n}.png")).exists())
+    output = args.output or _unused_name()
     if output.suffix.lower() != ".png" or output.is_dir() or not output.parent.is_dir():
         raise ModelError(f"The picture cannot be saved as {output}. Give a .png file in a folder that exists.")
     pipe = _pipeline(checkpoint, args.config)
@@ -86,6 +87,7 @@ def run(args: argparse.Namespace) -> Report:
             raise ModelError(f"The pipeline refused the job ({error}). Change the size or the steps.") from error
     if not np.isfinite(pixels).all():
         raise ModelError("The picture is not finite, and would be black. Try another checkpoint or VAE.")
+    output = args.output or _unused_name()  # Another run may have taken the name meanwhile.
     try:
         with replacing(output) as draft:
             pipe.image_processor.numpy_to_pil(pixels)[0].save(draft, "PNG")
@@ -107,6 +109,10 @@ def run(args: argparse.Namespace) -> Report:
     if fp8_reason:
         sentences += ["FP8 was not used.", fp8_reason if fp8_reason != data["reason"] else None]
     return Report(data, " ".join(filter(None, sentences)))
+
+
+def _unused_name() -> Path:
+    return next(path for n in range(1, 10**6) if not (path := Path(f"picture-{n}.png")).exists())
 
 
 def _pipeline(checkpoint: Checkpoint, config: str | None) -> Any:

@@ -28,6 +28,8 @@ def export_onnx(checkpoint: Checkpoint, path: Path, dtype: str, progress: Callab
     if path.suffix.lower() != ".onnx" or path.is_dir():  # a slip of the hand must not overwrite a checkpoint
         raise ModelError(f"{path} is a folder, or does not end in .onnx. Give a name such as unet.onnx.")
     try:
+        if external and data_path.exists() and not _refers_to(path, data_path):
+            raise ModelError(f"{data_path} may hold another model's weights. Move it, or give another name.")
         path.parent.mkdir(parents=True, exist_ok=True)
         with ExitStack() as files:
             draft = files.enter_context(replacing(path))
@@ -41,6 +43,11 @@ def export_onnx(checkpoint: Checkpoint, path: Path, dtype: str, progress: Callab
     except OSError as error:
         raise ModelError(f"{path} cannot be written ({error.strerror}). Free some space, or choose another.") from error
     return [path, data_path] if external else [path]
+
+
+def _refers_to(model: Path, data: Path) -> bool:
+    """A model that was renamed still keeps its weights under the old name, which the new export would take."""
+    return model.is_file() and data.name.encode() in model.read_bytes()
 
 
 def _moved_out(tensor: TensorProto, data: BinaryIO, location: str) -> TensorProto:
