@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ..engines.store import Store
 from ..errors import SettingError, UnavailableError
 from ..runtime import installer
 from ..runtime.diagnosis import Diagnosis, diagnose
@@ -59,6 +60,7 @@ class _Job:
 
 class Extension:
     def __init__(self, host: Host) -> None:
+        Store(host.cache_folder()).sweep()
         self.host = host
         self.latest_job = LatestJob()
         self.checks = 0  # So many times has an engine been compared with PyTorch since the start.
