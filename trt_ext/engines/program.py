@@ -78,9 +78,9 @@ class Program:
         tensors = [[tuple(item) if isinstance(item, list) else item for item in spec] for spec in data["tensors"]]
         profiles = [
             {name: (tuple(low), tuple(best), tuple(high)) for name, (low, best, high) in profile.items()}
-            for profile in data.get("profiles", ())
+            for profile in data["profiles"]
         ]
-        bounds = {name: tuple(shape) for name, shape in data.get("bounds", {}).items()}
+        bounds = {name: tuple(shape) for name, shape in data["bounds"].items()}
         steps = tuple(Step(*step) for step in data["steps"])
         return cls(data["runner"], tuple(map(TensorSpec._make, tensors)), steps, tuple(profiles), bounds)
 
