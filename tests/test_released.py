@@ -1,17 +1,29 @@
-"""What each release stored still opens. `settings.json` has the values that each setting could take."""
+"""What each release stored still opens whole, and runs.
+
+A release wrote its folder itself, on the reference runner. `unet` is the model that it baked, and `settings.json` has
+the values that each setting could take.
+"""
 
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
+import features
 import pytest
 import tiny
+import torch
+from diffusers import UNet2DConditionModel
 from onnx_models import DENSE_RANGES, assert_near, expected, noise
 
-from trt_ext.engines.cache import EngineCache
+from trt_ext.engines.cache import EngineCache, Weights
+from trt_ext.models.unet.checkpoint import open_checkpoint
 from trt_ext.swap import verdicts
 from trt_ext.utilities import Engine
 from trt_ext.webui import settings
+from trt_ext.webui.preparer import is_evictable
+
+SHARED, BAKED, WITH_FEATURES, VAE, ONNX = "b98f6b50680a", "d641c0cf6739", "d01934aa53ab", "b8515ed5d8dd", "5dade7f7d6f4"
 
 
 @pytest.fixture(params=sorted(Path(__file__).with_name("released").iterdir()), ids=lambda folder: folder.name)
@@ -19,12 +31,65 @@ def stored(request, reference, tmp_path):
     return shutil.copytree(request.param, tmp_path / "stored")
 
 
-def test_a_unets_engine_is_found_and_runs(stored):
-    unet, (entry,) = tiny.unet(), EngineCache(stored / "cache").entries()
-    assert [by_shape[tiny.SHAPE].passed for by_shape in verdicts.load(entry).values()] == [True]
-    assert tiny.engine_for(unet, stored / "cache") == entry
+def baked_unet(stored):
+    return UNet2DConditionModel.from_pretrained(stored / "unet").requires_grad_(False)
+
+
+def test_all_of_it_is_listed_with_its_verdicts_and_none_is_evictable(stored, cli, caplog):
+    listed = {row["id"]: row["kind"] for row in cli("list", "--cache", stored / "cache")[1]}
+    assert listed == {SHARED: "shared", BAKED: "baked", WITH_FEATURES: "shared", VAE: "shared", ONNX: "onnx"}
+    entries = EngineCache(stored / "cache").entries()
+    assert [entry.purpose for entry in entries] == [[], [], ["FreeU", "Tiling"], ["VAE decoder"]]
+    for entry in entries:
+        assert [verdict.passed for by_shape in verdicts.load(entry).values() for verdict in by_shape.values()] == [True]
+        assert not is_evictable(entry)
+    assert caplog.text == ""
+
+
+def test_a_shared_engine_is_found_and_runs(stored):
+    unet, before = tiny.unet(), EngineCache(stored / "cache").entries()
+    assert tiny.engine_for(unet, stored / "cache") == before[0]
     with tiny.swapped(unet, stored / "cache", "onnxruntime") as swap:
         tiny.assert_on_engine(swap, unet, "onnxruntime")
+        assert swap.engine == SHARED
+        features.tile(unet)
+        unet.enable_freeu(0.6, 0.2, 1.3, 1.5)
+        tiny.assert_on_engine(swap, unet, "onnxruntime")
+        assert swap.engine == WITH_FEATURES
+
+
+def test_a_baked_engine_is_found_for_its_checkpoint_alone_and_runs(stored, cli):
+    unet, cache = baked_unet(stored), ("--cache", stored / "cache")
+    assert [row["id"] for row in cli("list", stored / "unet", *cache)[1]] == [BAKED]
+    _, data = cli("build", stored / "unet", "--baked", "--fixed", "--height", 64, "--width", 64, *cache)
+    assert (data["id"], data["built"]) == (BAKED, False)
+    with tiny.swapped(unet, stored / "cache", "onnxruntime") as swap:
+        tiny.assert_on_engine(swap, unet, "onnxruntime")
+        assert swap.engine == BAKED
+    unet.conv_in.weight.mul_(2)
+    unet.save_pretrained(stored / "other")
+    assert cli("list", stored / "other", *cache)[1] == []
+
+
+def test_the_checksum_that_it_stored_for_tensorrt_is_still_computed(stored):
+    assert Weights.of(open_checkpoint(stored / "unet")).fingerprint("float16").startswith("a35994e1aa3390c2")
+
+
+def test_rebuilding_a_baked_engine_gives_it_the_whole_fingerprint(stored):
+    cache, checkpoint = EngineCache(stored / "cache"), open_checkpoint(stored / "unet")
+    weights = Weights.of(checkpoint)
+    (old,) = cache.serving(checkpoint.architecture, weights)
+    new = cache.build(checkpoint.architecture, old.profile, old.toolchain, weights, replaces=old)
+    assert cache.serving(checkpoint.architecture, weights) == [new]
+    assert new.fingerprint == weights.fingerprint("float32") != old.fingerprint
+
+
+def test_a_vaes_engine_runs(stored):
+    vae, latent = tiny.vae((8,) * 4, norm_num_groups=2).requires_grad_(False), torch.from_numpy(noise(1, 4, 5, 3))
+    wanted = vae.decoder(latent).numpy()
+    with tiny.swapped(SimpleNamespace(unet=tiny.unet(), vae=vae), stored / "cache", "onnxruntime", vae=True) as swap:
+        assert_near(vae.decoder(latent).numpy(), wanted, 1e-4)
+        assert (swap.vae_decoder.runner, swap.vae_decoder.engine) == ("onnxruntime", VAE)
 
 
 def test_an_onnx_models_engine_is_found_and_runs(stored):
