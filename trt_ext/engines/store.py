@@ -66,7 +66,7 @@ class Store:
     def files(self) -> list[Path]:
         """Lists all that the folder holds, which is nothing if it does not exist."""
         if os.path.isfile(self.folder):  # noqa: PTH113 (Path's raises on a closed folder)
-            raise self.folder_error(f"The cache {self.folder} is a file. Name a folder.")
+            raise self.folder_error(f"The cache {self.folder} is a file, so engines cannot be written. Name a folder.")
         try:
             return sorted(self.folder.iterdir())
         except (FileNotFoundError, NotADirectoryError):
