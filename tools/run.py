@@ -13,8 +13,8 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-_CORE = "accelerate cache engine fp8 graph onnx_engine presumption recognise router step_caching vae"
-CORE = [f"tests/test_{name}.py" for name in _CORE.split()]
+_CORE = "accelerate cache changes_in_a_pass engine fp8 graph onnx_engine patched_code presumption recognise router"
+CORE = [f"tests/test_{name}.py" for name in (*_CORE.split(), "step_caching", "vae")]
 PYTEST = ["pytest", "--numprocesses=logical", "--maxprocesses=8"]  # a later -n0 gives one process, for a debugger
 
 
