@@ -135,12 +135,13 @@ def test_a_stamp_shows_an_edit_of_any_row_or_column_that_torch_does_not_count(sh
             part.neg_()
 
 
-def test_an_engine_is_compared_once_for_each_start_size_and_checkpoint(unet, runner, common_cache, monkeypatch):
+def test_an_engine_is_compared_once_for_each_start_size_and_checkpoint(unet, runner, tmp_path, monkeypatch):
+    tiny.engine_for(unet, tmp_path, runner=runner)
     checks, other_size = counted(monkeypatch, check, "compare"), tiny.SHAPE._replace(height=6)
     states = [tiny.unet(seed=seed, runner=runner).state_dict() for seed in (0, 1)]
     for _ in range(2):
         counts = []
-        with tiny.swapped(unet, common_cache, runner) as swap:
+        with tiny.swapped(unet, tmp_path, runner) as swap:
             for seed, shape in ((0, tiny.SHAPE), (0, tiny.SHAPE), (0, other_size), (1, tiny.SHAPE), (1, other_size)):
                 unet.load_state_dict(states[seed])
                 tiny.assert_on_engine(swap, unet, runner, shape)

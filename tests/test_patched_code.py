@@ -79,9 +79,9 @@ def unet(runner):
 
 
 @pytest.fixture
-def swap(unet, runner, common_cache):
-    tiny.engine_for(unet, common_cache, runner=runner)
-    with tiny.swapped(unet, common_cache, runner) as acceleration:
+def swap(unet, runner, tmp_path):
+    tiny.engine_for(unet, tmp_path, runner=runner)
+    with tiny.swapped(unet, tmp_path, runner) as acceleration:
         yield acceleration
 
 

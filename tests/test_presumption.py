@@ -8,6 +8,7 @@ from trt_ext.cli.pytorch import Inputs
 from trt_ext.engines.cache import EngineCache
 from trt_ext.engines.loaded import LoadedEngine
 from trt_ext.hosts.diffusers import Acceleration
+from trt_ext.swap import weights
 from trt_ext.swap.step_caching import StepCaching
 from trt_ext.swap.watch import Watch
 
@@ -71,7 +72,16 @@ def test_a_replaced_weight_is_used(swap, unet, inputs, runner):
 def test_no_engine_starts_on_memory_that_may_be_gone(swap, unet, inputs, runner, events):
     if runner != "tensorrt":
         pytest.skip("the reference runner keeps no address")
+    unet.conv_out.weight.data = unet.conv_out.weight.data.clone()
     torch.empty(2**26, device="cuda")
     torch.cuda.empty_cache()
     tiny.assert_on_engine(swap, unet, runner, inputs=inputs)
     assert events == ["look", "run"]
+
+
+def test_where_the_allocator_tells_nothing_the_addresses_decide(swap, unet, inputs, runner, events, monkeypatch):
+    monkeypatch.setattr(weights, "_given_back", lambda device: None)
+    tiny.assert_on_engine(swap, unet, runner, inputs=inputs)
+    unet.conv_out.weight.data = -unet.conv_out.weight.data
+    tiny.assert_on_engine(swap, unet, runner, inputs=inputs)
+    assert events[:4] == ["run", "look", "look", "run"]  # the other weights then get their check

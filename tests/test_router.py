@@ -69,7 +69,7 @@ def test_a_result_that_is_not_finite_never_passes(judged):
 
 
 def test_nothing_is_judged_against_a_result_that_is_not_finite(judged):
-    entry, call = judged("fine", 0.01, 5), CALL._replace(forward=lambda inputs: inputs["sample"] / 0)
+    entry, call = judged("fine", 0.01, 5), replace(CALL, forward=lambda inputs: inputs["sample"] / 0)
     assert route([entry], conditions="new", call=call).why is Why.UNCHECKED
     assert "new" not in verdicts.load(entry)
 
@@ -78,7 +78,7 @@ def test_a_check_that_runs_out_of_memory_is_a_reason(judged):
     def exhausted(inputs):
         raise torch.cuda.OutOfMemoryError
 
-    assert route([judged("fine", 0.01, 5)], call=CALL._replace(forward=exhausted)).why is Why.NO_MEMORY
+    assert route([judged("fine", 0.01, 5)], call=replace(CALL, forward=exhausted)).why is Why.NO_MEMORY
 
 
 @pytest.mark.gpu

@@ -4,7 +4,7 @@ import argparse
 import json
 import tempfile
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -292,7 +292,7 @@ def parse(add, *words):
 @seeded
 @given(profiles(), st.sampled_from([":", "\uff1a", " : "]))
 def test_ranges_as_typed_give_their_profile(profile, colon):
-    typed = {axis: colon.join(str(shown(axis, size)) for size in sizes) for axis, sizes in vars(profile).items()}
+    typed = {axis: colon.join(str(shown(axis, size)) for size in sizes) for axis, sizes in asdict(profile).items()}
     words = (f"--{axis}={text}" for axis, text in typed.items())
     assert options.profile(parse(options.add_profile, *words), "sd1") == profile
 

@@ -73,6 +73,9 @@ class Entry:
     features: Features
     plain: str  # the architecture's id without the features
 
+    def __hash__(self) -> int:
+        return hash(self.path)  # Each call looks it up several times.
+
     @property
     def id(self) -> str:
         return self.path.stem
@@ -265,5 +268,5 @@ def _parse(path: Path, data: dict[str, Any]) -> Entry:
         Features.from_json(data["features"]),
         str(data["plain"]),
     )
-    hash((entry, *entry.purpose))  # Malformed features raise here, and not in a job.
+    hash((entry.features, *entry.purpose))  # Malformed features raise here, and not in a job.
     return entry

@@ -34,11 +34,16 @@ class Workspace:
         self.lock = threading.RLock()
         self._block: torch.Tensor | None = None
         self._owner = self.stream  # the stream on which torch will hand the block out again
-        self._capturing = torch.cuda.Stream(device)
+        self._capturing, self._beside = torch.cuda.Stream(device), torch.cuda.Stream(device)
         self._pool: Callable[[], Pool | None] = lambda: None
         # The views into the block that each session has made. They must go with it.
         self.views: weakref.WeakKeyDictionary[Any, dict[str, torch.Tensor]] = weakref.WeakKeyDictionary()
         self.pool_users: weakref.WeakSet[_PoolUser] = weakref.WeakSet()
+
+    def beside(self) -> torch.cuda.Stream:
+        """A stream that follows the caller's work so far, and runs beside an engine that is started afterwards."""
+        self._beside.wait_stream(torch.cuda.current_stream(self.device))
+        return self._beside
 
     def pool(self) -> Pool:
         with self.lock:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from ..errors import ProfileError
@@ -86,7 +87,7 @@ class Profile:
         side = Range(8, usual, largest)
         return cls(Range(1, 2, 8), side, side, _PROMPTS)
 
-    @property
+    @cached_property
     def corners(self) -> tuple[Shape, Shape, Shape]:
         """The smallest, the optimal and the largest shape."""
         low, best, high = map(Shape, self.batch, self.height, self.width, self.tokens)
@@ -96,7 +97,7 @@ class Profile:
     def is_fixed(self) -> bool:
         return len(set(self.corners)) == 1
 
-    @property
+    @cached_property
     def has_one_size(self) -> bool:
         """Whether at most the prompt's length varies."""
         return all(sizes.min == sizes.max for sizes in (self.batch, self.height, self.width))

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from functools import lru_cache
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from operator import is_
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,7 +25,8 @@ Inputs = Mapping[str, Tensor]
 Result = Tensor | list[Tensor]  # a network with several outputs gives them in the order of its graph
 
 
-class Call(NamedTuple):
+@dataclass(frozen=True)
+class Call:
     network: Network
     design: Design  # the network's, with the features that this call uses
     inputs: Inputs  # by the graph's names
@@ -36,11 +39,11 @@ class Call(NamedTuple):
     def model(self) -> Model:
         return self.network.inspection.model
 
-    @property
+    @cached_property
     def device(self) -> torch.device:
         return self.inputs[SAMPLE].device
 
-    @property
+    @cached_property
     def dtype(self) -> torch.dtype:
         """The type in which PyTorch would compute, and so that of its result."""
         if not (self.inputs[SAMPLE].is_cuda and torch.is_autocast_enabled()):
@@ -51,7 +54,7 @@ class Call(NamedTuple):
     def precision(self) -> str:
         return str(self.dtype).removeprefix("torch.")
 
-    @property
+    @cached_property
     def shape(self) -> Shape:
         sizes = {name: self.inputs[axis.input].shape[axis.dim] // axis.unit for name, axis in self.model.axes.items()}
         return Shape(*(sizes.get(name, 1) for name in Shape._fields))
@@ -99,7 +102,7 @@ class Call(NamedTuple):
                 inputs[name] = inputs[name].expand([size if own == 1 else own for own, size in pairs])
             if inputs[name].shape != sizes:
                 raise unusable(f"{name} of shape {tuple(self.inputs[name].shape)}, where {sizes} is usual")
-        return self._replace(inputs=inputs)
+        return self if all(map(is_, inputs.values(), self.inputs.values())) else replace(self, inputs=inputs)
 
 
 def denoiser_inputs(sample: Any, timesteps: Any, prompt: Any, y: Tensor | None) -> dict[str, Tensor]:

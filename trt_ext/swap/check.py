@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -127,7 +127,7 @@ def _probe(call: Call) -> Call:
     inputs[SAMPLE] = noise.to(inputs[SAMPLE])
     if TIMESTEPS in inputs:
         inputs[TIMESTEPS] = torch.linspace(400, 200, rows, device="cpu").round().to(call.device)
-    return call._replace(inputs=inputs)
+    return replace(call, inputs=inputs)
 
 
 def _milliseconds(step: Callable[[], object], device: torch.device) -> float:

@@ -12,8 +12,8 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
-from itertools import chain
-from operator import is_
+from itertools import chain, filterfalse
+from operator import attrgetter, is_
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -75,8 +75,8 @@ class Stamp:
 
 
 def versions(tensors: Iterable[Tensor]) -> list[int]:
-    """How often each has been edited in place, as far as torch counts."""
-    return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+    """How often each has been edited in place, for those of which torch keeps count."""
+    return list(map(attrgetter("_version"), filterfalse(Tensor.is_inference, tensors)))
 
 
 def digest(tensors: Iterable[Tensor]) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -79,7 +80,7 @@ class Swap:
         """The result of a fitted call with what ran it or, where the pass waits for engines, the one to build first."""
         plans, checks_before = [], self._comparisons.count
         if state.options.fp8 and call.model.has_fp8:  # where FP8 cannot be had, the plain engine comes before PyTorch
-            plans.append(self._plan(call._replace(design=in_fp8(call.design)), state))
+            plans.append(self._plan(replace(call, design=in_fp8(call.design)), state))
         if not (plans and (plans[0].waits or isinstance(plans[0].route.target, Entry))):
             plans.append(self._plan(call, state))
         plan = plans[-1]

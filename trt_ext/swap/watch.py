@@ -66,12 +66,16 @@ class Watch:
             self._found = self._inspect()
         if isinstance(self._found, Reason):
             raise Refused(self._found)
-        weights: dict[str, Any] = dict(zip(self._keys, map(dict.get, self._holders, self._leaves), strict=True))
-        if set(map(type, weights.values())) != self._weight_types:  # one was removed, or quantised
+        if (weights := self.weights()) is None:
             self._found = None
             return self.look()
         self._refuse_modes()
         return Network(self._found, weights)
+
+    def weights(self) -> dict[str, Any] | None:
+        """Those that the modules of the last accepted look hold now. None if one was removed, or quantised."""
+        weights = dict(zip(self._keys, map(dict.get, self._holders, self._leaves), strict=True))
+        return weights if set(map(type, weights.values())) == self._weight_types else None
 
     def __deepcopy__(self, memo: object) -> None:
         """A copy of the module that carries this watch needs one of its own."""

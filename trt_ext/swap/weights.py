@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -47,7 +48,7 @@ class Weights:
         self._stamped: list[str] = []  # the weights from which something is derived
         self._follows_all = False
         self._changes_before_pass = self._steady_calls = 0
-        self._presumed_until: tuple[torch.device, int | None] | None = None
+        self._last_run: tuple[torch.device, int | None] | None = None
         self._placement: tuple[torch.device, Reason | list[str]] | None = None
         self._copies = Binding({})
         self._fp8_block: Tensor | None = None
@@ -57,39 +58,46 @@ class Weights:
         self._are_copies_current = self._is_checkpoint_current = False
 
     def presume(self) -> Network | None:
-        """The network as it was, if the last call ran on an engine and torch has given no memory back since.
+        """The network as it was, if the last call ran on an engine and the weights' addresses are safe to read.
 
-        A CUDA graph can then read the addresses that it knows without harm, whatever has become of the weights.
+        They are where torch has given no memory back since, whatever has become of the weights. Otherwise the
+        addresses are compared first, which is the smaller part of a look.
         """
-        until, self._presumed_until = self._presumed_until, None
-        if not (until and self._last and until[1] is not None and until[1] == _given_back(until[0])):
+        last_run, self._last_run = self._last_run, None
+        if not (last_run and self._last):
             return None
-        return Presumed(*self._last[:2], self._look_unchanged)
+        (device, given_back), (inspection, layout, _) = last_run, self._last
+        if given_back is None or given_back != _given_back(device):
+            weights = self._watch.weights()
+            if weights is None or Binding(weights).layout != layout:
+                return None
+        beside = memory.workspace(device).beside() if self._stamp and device.type == "cuda" else None
+        return Presumed(inspection, layout, partial(self._look_unchanged, beside))
 
     def allow_presuming(self, device: torch.device) -> None:
-        self._presumed_until = device, _given_back(device)
+        self._last_run = device, _given_back(device)
 
-    def look(self) -> Network:
-        """Raises `Refused` where no engine may stand in for the network."""
+    def look(self, stream: torch.cuda.Stream | None = None) -> Network:
+        """Raises `Refused` where no engine may stand in for the network. Values are compared on `stream`."""
         network, last = self._watch.look(), self._last
         self._last = now = network.inspection, network.layout, versions(network.tensors())
         self._steady_calls += 1
         if last and now[:2] != last[:2]:
             self._copies, self._fp8_block, self._placement = Binding({}), None, None
             self._stamp, self._stamped = None, []
-        if last and (now != last or not self._stamp_holds(network)):
+        if last and (now != last or not self._stamp_holds(network, stream)):
             self.note_change()
             self._take_stamp(network)
         return network
 
     def note_change(self) -> None:
         self.changes, self._steady_calls = self.changes + 1, 0
-        self._stamp = self._presumed_until = None
+        self._stamp = self._last_run = None
         self._invalidate()
 
     def start_pass(self) -> None:
         """Between passes everything is derived anew, so that even an edit which no stamp shows is followed."""
-        self._changes_before_pass, self._presumed_until = self.changes, None
+        self._changes_before_pass, self._last_run = self.changes, None
         self._invalidate()
 
     def release(self) -> None:
@@ -161,10 +169,10 @@ class Weights:
     def _keep_changing(self) -> bool:
         return self.changes - self._changes_before_pass > _FOLLOWED_CHANGES and self._steady_calls < _STEADY_CALLS
 
-    def _look_unchanged(self) -> Network:
+    def _look_unchanged(self, stream: torch.cuda.Stream | None) -> Network:
         changes = self.changes
         try:
-            network = self.look()
+            network = self.look(stream)
         except Refused:
             raise Outdated from None
         if self.changes != changes:
@@ -186,8 +194,11 @@ class Weights:
         self._follows_all = len(self._stamped) == len(network)
         self._stamp = Stamp(sources, [network[key] for key in self._stamped]) if self._stamped else None
 
-    def _stamp_holds(self, network: Network) -> bool:
-        return self._stamp is None or self._stamp.holds(list(map(network.__getitem__, self._stamped)))
+    def _stamp_holds(self, network: Network, stream: torch.cuda.Stream | None) -> bool:
+        if self._stamp is None:
+            return True
+        with torch.cuda.stream(stream) if stream else nullcontext():
+            return self._stamp.holds(list(map(network.__getitem__, self._stamped)))
 
     def _awkward(self, call: Call) -> list[str] | Reason:
         """The weights that an engine cannot read where they lie, or why it cannot use them at all."""

@@ -138,8 +138,8 @@ class UNetTranslator(_DenoiserTranslator):
 
     def _freeu(self) -> Iterator[tuple[int, FreeU]]:
         first = 0  # the stage's first output block
-        for number, stage in enumerate(self.module.up_blocks[:2], start=1):
-            if all(getattr(stage, name, None) for name in ("s1", "s2", "b1", "b2")):
+        for number, stage in zip((1, 2), self.module.up_blocks, strict=False):
+            if all(map(vars(stage).get, ("s1", "s2", "b1", "b2"))):
                 strengths = FreeU(getattr(stage, f"b{number}") - 1, 0, getattr(stage, f"s{number}") - 1)
                 yield from ((first + index, strengths) for index in range(len(stage.resnets)))
             first += len(stage.resnets)
