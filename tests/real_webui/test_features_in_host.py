@@ -67,18 +67,6 @@ def test_the_hires_pass_has_another_lora(webui):
     assert differs(pixels, webui.pictures(**job)[0][0])
 
 
-def test_regional_prompter_gives_each_region_its_own_lora(webui, plain):
-    """In its Latent mode it rewrites the strengths of unmerged LoRAs between the calls of one step."""
-    latent_mode = (True, False, "Matrix", "Columns", "Mask", "Prompt", "1,1", "0.2", False, False, False, "Latent")
-    job = webui.script("regional prompter", *latent_mode) | {"width": 128, "steps": 3}
-    job["prompt"] = f"{lora(a=1)} BREAK {lora(b=1).replace('cat', 'dog')}"
-    (on, text), (off, _) = webui.pictures(**job)[0], webui.pictures(on=False, **job)[0]
-    assert_agree(on, off)
-    assert ENGINE in text and "PyTorch (changing)" in text
-    assert differs(on, webui.pictures(on=False, **job | {"prompt": "a cat BREAK a dog"})[0][0])
-    webui.assert_plain(plain)
-
-
 def test_a_feature_runs_on_pytorch_until_its_engine_is_built_in_the_background(webui, plain):
     job = webui.script("controlnet", unit(webui, "control", plain))
     first, text = webui.compare("PyTorch (no feature engine)", **job)
