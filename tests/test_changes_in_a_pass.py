@@ -20,7 +20,7 @@ from trt_ext.engines.cache import EngineCache
 from trt_ext.engines.loaded import LoadedEngine, open_runner
 from trt_ext.errors import BindError
 from trt_ext.hosts.diffusers import Acceleration
-from trt_ext.swap import check, fp8
+from trt_ext.swap import check, fp8, weights
 from trt_ext.swap.call import relative_error
 from trt_ext.swap.reasons import Why
 from trt_ext.swap.stamp import Stamp
@@ -115,9 +115,9 @@ def test_an_ip_adapter_follows_its_own_weights(runner, common_cache):
     edited = [[each.to_v_ip[0].weight for each in processors], list(unet.encoder_hid_proj.parameters())[:1], []]
     with tiny.swapped(unet, common_cache, runner, build=True) as swap:
         results = []
-        for weights in edited:
+        for tensors in edited:
             results.append(tiny.assert_on_engine(swap, unet, runner, inputs=next(calls)))
-            for weight in weights:
+            for weight in tensors:
                 weight.data.mul_(-3)
     assert min(map(relative_error, results, results[1:])) > 0.05
 
@@ -133,6 +133,47 @@ def test_a_stamp_shows_an_edit_of_any_row_or_column_that_torch_does_not_count(sh
             part = weight.select(dim, chance.choice([0, -1, chance.randrange(shape[dim])])).neg_()
             assert not stamp.holds([weight])
             part.neg_()
+
+
+def test_a_stamp_shows_an_edit_of_any_block():
+    weight = torch.ones(1280, 1280)
+    stamp = Stamp((), [weight])
+    for rows in weight.data.split(40):
+        for block in rows.split(160, dim=1):
+            block.neg_()
+            assert not stamp.holds([weight])
+            block.neg_()
+    assert stamp.holds([weight])
+
+
+def test_a_loop_that_makes_its_prompt_anew_is_one_pass(unet, runner, common_cache, monkeypatch):
+    digests, calls = counted(monkeypatch, weights, "digest"), steps(unet)
+    with tiny.swapped(unet, common_cache, runner) as swap:
+        for inputs in (next(calls) for _ in range(4)):
+            tiny.assert_on_engine(swap, unet, runner, inputs=inputs._replace(context=inputs.context.clone()))
+    assert len(digests) == 1
+
+
+def test_a_checkpoint_that_has_failed_is_compared_at_every_size(unet, runner, tmp_path, monkeypatch):
+    tiny.engine_for(unet, tmp_path, runner=runner)
+    shapes, error, runners = [tiny.SHAPE._replace(height=height) for height in (6, 7, 8)], check.error_of, []
+    with tiny.swapped(unet, tmp_path, runner) as swap:
+        for shape in shapes:
+            tiny.assert_on_engine(swap, unet, runner, shape)
+        unet.conv_out.bias.neg_()
+        monkeypatch.setattr(check, "error_of", lambda call, *pair: error(call, *pair) + (call.shape != shapes[1]))
+        for shape in shapes:
+            Inputs.random(unet, shape).through(unet)
+            runners.append(swap.runner)
+    assert runners == ["pytorch", runner, "pytorch"]
+
+
+def test_a_handle_follows_a_wrapper_that_calls_through(reference, common_cache):
+    unet = tiny.unet()
+    with tiny.swapped(unet, common_cache, "onnxruntime", build=True) as swap:
+        hook = unet.forward
+        unet.forward = lambda *args, **kwargs: hook(*args, **kwargs)
+        tiny.assert_on_engine(swap, unet, "onnxruntime")
 
 
 def test_an_engine_is_compared_once_for_each_start_size_and_checkpoint(unet, runner, tmp_path, monkeypatch):
@@ -260,7 +301,7 @@ def test_any_sequence_of_patches_edits_and_threads_gives_pytorchs_result(seed, u
     assert swap.pytorch_calls > 0
 
 
-@pytest.mark.parametrize("how", ["replaced", "compiled", "forward put back", "sibling undone"])
+@pytest.mark.parametrize("how", ["replaced", "compiled", "forward put back", "forward replaced", "sibling undone"])
 def test_a_handle_stops_naming_an_engine_that_calls_no_longer_reach(reference, common_cache, how):
     pipe = SimpleNamespace(unet=tiny.unet())
     with tiny.swapped(pipe, common_cache, "onnxruntime", build=True) as swap:
@@ -273,6 +314,8 @@ def test_a_handle_stops_naming_an_engine_that_calls_no_longer_reach(reference, c
             pipe.unet.compile(backend="eager")
         elif how == "forward put back":
             del pipe.unet.forward
+        elif how == "forward replaced":
+            pipe.unet.forward = lambda *args, **kwargs: type(pipe.unet).forward(pipe.unet, *args, **kwargs)
         else:
             with tiny.swapped(SimpleNamespace(unet=pipe.unet), common_cache, "onnxruntime") as sibling:
                 Inputs.random(pipe.unet, tiny.SHAPE._replace(height=40)).through(pipe.unet)

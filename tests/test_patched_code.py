@@ -3,7 +3,8 @@
 import functools
 import importlib.util
 import sys
-from contextlib import ExitStack
+import weakref
+from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
 import pytest
@@ -14,7 +15,7 @@ from torch.nn import functional
 
 from trt_ext.cli.pytorch import Inputs
 from trt_ext.swap import check
-from trt_ext.swap.reach import foreign_source
+from trt_ext.swap.reach import Reach
 from trt_ext.swap.trust import Trust
 
 BLOCK, PROCESSOR = attention.BasicTransformerBlock, attention_processor.AttnProcessor2_0
@@ -42,6 +43,11 @@ class Passive(torch.overrides.TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
+class OwnGelu(torch.nn.Module):
+    def forward(self, x, gelu=functional.gelu):
+        return 1.001 * gelu(x)
+
+
 MIDDLE = "mid_block.attentions.0"
 BY_US = "is replaced by test_patched_code"
 PATCHES = {
@@ -62,6 +68,20 @@ PATCHES = {
             functools.partial(functional.scaled_dot_product_attention, scale=0.177),
         ),
         "is replaced by a functools.partial",
+    ),
+    "other arguments for the host's own": (
+        lambda unet: patch.object(
+            embeddings, "get_timestep_embedding", functools.partial(embeddings.get_timestep_embedding, max_period=9999)
+        ),
+        "get_timestep_embedding is replaced by a functools.partial",
+    ),
+    "a module in a function's place": (lambda unet: patch.object(functional, "gelu", OwnGelu()), f"gelu {BY_US}"),
+    "a new bias": (
+        lambda unet: patch.dict(
+            unet.get_submodule(f"{MIDDLE}.transformer_blocks.0.attn1.to_v")._parameters,
+            bias=torch.nn.Parameter(unet.conv_in.bias.new_full((64,), 1e-3), requires_grad=False),
+        ),
+        "tensors that we would ignore",
     ),
     "a mode": (lambda unet: Passive(), "under the mode Passive"),
     "scale": (setting(f"{MIDDLE}.transformer_blocks.0.attn2", "scale", 0.18), "attn2 has scale = 0.18"),
@@ -119,16 +139,39 @@ def test_dropout_counts_only_in_training(swap, unet, runner):
     assert "dropout has training = True" in swap.reason
 
 
+@contextmanager
+def with_defaults(function, defaults):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(function, "__defaults__", defaults)
+        yield
+
+
+def test_the_watch_keeps_no_tensor_of_the_hosts_alive(swap, unet, runner):
+    """A1111 holds a copy of each weight in an attribute that its forward reads."""
+    unet.conv_in.scale = torch.ones(1)
+    tiny.assert_on_engine(swap, unet, runner)
+    held, unet.conv_in.scale = weakref.ref(unet.conv_in.scale), None
+    assert held() is None
+
+
 def test_trusted_code_in_another_place_is_compared_with_pytorch_again(swap, unet, runner, monkeypatch):
     inputs, checks, compare = Inputs.random(unet, tiny.SHAPE), [], check.compare
     monkeypatch.setattr(check, "compare", lambda *given: checks.append(1) or compare(*given))
     tiny.assert_on_engine(swap, unet, runner, inputs=inputs)
-    for change in (patch.object(functional, "silu", functional.relu), setting("time_proj", "scale", 2)(unet)):
+    embed = embeddings.get_timestep_embedding
+    changes = [patch.object(functional, "silu", functional.relu), setting("time_proj", "scale", 2)(unet)]
+    for change in (*changes, with_defaults(embed, (*embed.__defaults__[:-1], 100))):
         with change:
             assert torch.equal(inputs.through(unet), tiny.on_pytorch(unet, inputs))
         assert "differs from PyTorch's" in swap.reason
         tiny.assert_on_engine(swap, unet, runner, inputs=inputs)
-    assert len(checks) == 3
+    assert len(checks) == 4
+
+
+def foreign_source(trust, code):
+    reach = Reach(trust)
+    reach.follow(code, "It")
+    return reach.foreign
 
 
 HIJACK = """

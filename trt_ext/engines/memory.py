@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import torch
 
 from .binding import ALIGNMENT
-from .capture import Pool
+from .capture import BrokenCapture, Pool
 from .program import Sizes
 
 _DRIVER_BYTES = 2**30
@@ -47,7 +47,10 @@ class Workspace:
 
     def pool(self) -> Pool:
         with self.lock:
-            pool = self._pool() or Pool(self._capturing)
+            try:
+                pool = self._pool() or Pool(self._capturing)
+            except BrokenCapture:
+                pool = Pool(self._capturing)
             self._pool = weakref.ref(pool)
         return pool
 

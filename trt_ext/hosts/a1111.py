@@ -17,7 +17,7 @@ from ..swap.translator import Arguments, Forward, Run
 from ..swap.trust import Trust, places_of
 from ..swap.watch import Rules
 from . import mikubill
-from .ldm import Adapter, DenoiserTranslator, Given, denoiser_arguments, first_used
+from .ldm import Adapter, ControlNetTranslator, DenoiserTranslator, Given, denoiser_arguments, first_used
 
 _HYPERTILE = "__webui_hypertile_params"
 _LORA_LAYERS = (nn.Linear, nn.Conv2d, nn.GroupNorm, nn.LayerNorm)
@@ -64,8 +64,13 @@ class _Translator(DenoiserTranslator):
     def knows_forward(self, forward: Forward) -> bool:
         return super().knows_forward(forward) or mikubill.is_its_forward(forward)
 
-    def controlnets(self) -> list[nn.Module]:
-        return mikubill.controlnets(self.module.forward) if mikubill.is_its_forward(self.module.forward) else []
+    def controlnets(self) -> list[ControlNetTranslator]:
+        if not mikubill.is_its_forward(self.module.forward):
+            return []
+        rules = self.rules._replace(trust=self.rules.trust.including(mikubill.CONTROLNET_MODULE))
+        return [
+            ControlNetTranslator(model, rules) for model in dict.fromkeys(mikubill.controlnets(self.module.forward))
+        ]
 
     def call(self, network: Network, forward: Forward, arguments: Arguments, run: Run) -> Any:
         if mikubill.is_its_forward(forward):

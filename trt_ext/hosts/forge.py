@@ -17,12 +17,11 @@ from torch.nn import Module
 from ..models.table import Model
 from ..swap.additions import Additions
 from ..swap.network import Derivation, Network
-from ..swap.reach import foreign_source
 from ..swap.reasons import Reason, Why
 from ..swap.trust import Owner, Trust
 from ..swap.watch import Rules
 from . import forge_patches
-from .ldm import Adapter, DenoiserTranslator, Given, first_used
+from .ldm import Adapter, ControlNetTranslator, DenoiserTranslator, Given, first_used
 
 # Entries of transformer_options that describe the call and change nothing in it.
 _DESCRIPTIVE = {
@@ -38,7 +37,7 @@ def _is_scale(name: str) -> bool:
     return name.endswith(".scale_weight")
 
 
-def _objection(trust: Trust, module: Module) -> str | None:
+def _objection(module: Module) -> str | None:
     if getattr(module, "scale_weight", None) is not None and hasattr(module, "weight_function"):
         return "scaled fp8 weights"  # only Forge itself gives them out scaled
     is_matrix = getattr(getattr(module, "weight", None), "ndim", 0) > 1
@@ -46,13 +45,11 @@ def _objection(trust: Trust, module: Module) -> str | None:
         return "a LoRA that is not merged into its weights"  # whether a norm applies one depends on the host
     if "ToMe" in type(module).__name__:
         return "token merging"
-    if any(foreign_source(trust, function) for function in _weight_functions(module)):
-        return "a weight that an extension's function changes"  # it may read anything, so its result cannot be kept
     return None
 
 
 def _weight_functions(layer: Module) -> list[Any]:
-    """The code that the layer runs on its weights at each call."""
+    """The code that the layer runs on its weights at each call. An extension's may read anything."""
     patches = chain.from_iterable((vars(layer).get("forge_online_loras") or {}).values())
     functions = chain(*(vars(layer).get(f"{leaf}_function") or () for leaf in ("weight", "bias")), *patches)
     return list(filter(callable, functions))
@@ -86,7 +83,9 @@ class Forge(Adapter):
     def __init__(self, root: Path, extensions: Path) -> None:
         trust = Trust([root / folder for folder in _OWN_CODE], extensions)
         self._built_in = Trust([root / folder for folder in (*_OWN_CODE, "extensions-builtin")])
-        self.rules = Rules(trust, partial(_objection, trust), _UNMERGED, aside=_is_scale, derivation=_derivation)
+        self.rules = Rules(
+            trust, _objection, _UNMERGED, held_code=_weight_functions, aside=_is_scale, derivation=_derivation
+        )
 
     def denoiser(self) -> Module | None:
         return getattr(getattr(_patcher(), "model", None), "diffusion_model", None)
@@ -108,12 +107,12 @@ class _Translator(DenoiserTranslator):
         super().__init__(module, model, rules)
         self._built_in, self._images = built_in, forge_patches.ImagePrompts()
 
-    def controlnets(self) -> list[Module]:
+    def controlnets(self) -> list[ControlNetTranslator]:
         unit, models = getattr(_patcher(), "controlnet_linked_list", None), []
         while unit is not None:
             models.append(getattr(unit, "control_model", None))  # a T2I-Adapter, which runs once a pass, has none
             unit = unit.previous_controlnet
-        return [model for model in models if isinstance(model, Module)]
+        return [ControlNetTranslator(model, self.rules) for model in dict.fromkeys(models) if isinstance(model, Module)]
 
     def obstacle(self, extras: Given) -> Reason | None:
         options = extras.get("transformer_options", {})

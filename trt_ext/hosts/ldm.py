@@ -57,7 +57,7 @@ class DenoiserTranslator(Translator):
         super().__init__(module, model, rules)
         self._marks: list[object] = []  # the last call's, once there has been one
 
-    def controlnets(self) -> list[Module]:
+    def controlnets(self) -> list[ControlNetTranslator]:
         """Those of this pass. It is asked before the denoiser is hooked."""
         return []
 
@@ -97,8 +97,7 @@ class DenoiserTranslator(Translator):
 
 class ControlNetTranslator(Translator):
     def __init__(self, module: Module, rules: Rules) -> None:
-        """The file that defines its class is trusted too, since A1111's comes from an extension."""
-        super().__init__(module, CONTROLNET, rules._replace(trust=rules.trust.including(type(module).__module__)))
+        super().__init__(module, CONTROLNET, rules)
 
     def call(self, network: Network, forward: Forward, arguments: Arguments, run: Run) -> Any:
         given = dict(zip(_CONTROLNET_ARGUMENTS, arguments.args, strict=False), **arguments.kwargs)

@@ -26,6 +26,8 @@ from ..swap.stamp import Stamp
 from ..swap.translator import Run
 from .ldm import Given
 
+CONTROLNET_MODULE = "scripts.cldm"  # it defines the network, which A1111 itself lacks
+
 
 def is_its_forward(forward: Any) -> bool:
     return getattr(forward, "__qualname__", "") == "UnetHook.hook.<locals>.forward_webui"

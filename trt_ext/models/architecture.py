@@ -114,6 +114,11 @@ def with_features(design: AnyDesign, features: Features) -> AnyDesign:
     return _replaced(design, features)
 
 
+def trimming_after_conv(design: AnyDesign) -> AnyDesign:
+    """The design as A1111 computes it. Only a UNet's decoder trims its maps."""
+    return replace(design, trims_after_conv=True) if isinstance(design, Architecture) and design.decoder else design
+
+
 def in_fp8(design: AnyDesign) -> AnyDesign:
     """With its other features kept."""
     return with_features(design, replace(design.features, fp8=True))

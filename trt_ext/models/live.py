@@ -22,9 +22,9 @@ _ACTIVATIONS = (
 
 
 class Live(Generic[AnyDesign]):
-    def __init__(self, architecture: AnyDesign, names: dict[str, str]) -> None:
-        """`names` gives the module's own name for each weight of the graph."""
-        self.architecture, self.names = architecture, names
+    def __init__(self, architecture: AnyDesign, names: dict[str, str], blocks: Mapping[str, str] | None = None) -> None:
+        """`names` gives the module's own name for each weight of the graph, and `blocks` for each transformer block."""
+        self.architecture, self.names, self.blocks = architecture, names, blocks or {}
 
     def layer_name(self, key: str) -> str:
         """The name of the module that holds the weight `key`."""

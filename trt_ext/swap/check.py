@@ -29,14 +29,15 @@ class Comparisons:
     """Those that were made since the start. A result on the disk is from another day, and is never believed."""
 
     passed: set[object] = field(default_factory=set)
-    failed: dict[object, Reason] = field(default_factory=dict)
+    failed: dict[tuple[object, object], Reason] = field(default_factory=dict)
     count: int = 0
 
 
 class Check:
     """For one call. An engine may run it once it has passed, under today's code, at this shape and with these weights.
 
-    The two may have been different comparisons, so a new checkpoint costs one, however many sizes are in use.
+    The two may have been different comparisons, so a new checkpoint costs one, however many sizes are in use. Weights
+    that have failed once are compared at every shape.
     """
 
     def __init__(
@@ -58,7 +59,9 @@ class Check:
     def require_pass(self, entry: Entry) -> None:
         """Raises `Refused`. A comparison, where one is due, costs one call of PyTorch's and two of the engine's."""
         self._refuse_if_failed(entry)
-        if not self._done.passed.issuperset(self._keys(entry)):
+        keys = self._keys(entry)
+        has_failed_elsewhere = any(weights == keys[1] for _, weights in self._done.failed)
+        if not self._done.passed.issuperset([keys] if has_failed_elsewhere else keys):
             self._compare(entry, self._stored(entry))
 
     def _keys(self, entry: Entry) -> tuple[object, object]:
@@ -82,7 +85,7 @@ class Check:
             detail = f"Engine {entry.id} is off by {verdict.error:.3g}, where {verdict.tolerance:.2g} is allowed."
             self._done.failed[self._keys(entry)] = Reason(Why.WRONG, detail)
             self._refuse_if_failed(entry)
-        self._done.passed.update(self._keys(entry))
+        self._done.passed.update((*self._keys(entry), self._keys(entry)))
         return verdict
 
 

@@ -22,16 +22,23 @@ class Hook:
         slot = _SLOTS[hasattr(module, "_hf_hook") and "_old_forward" in vars(module)]
         self._replaced: Forward | None = vars(module).get(slot)
         vars(module)[slot] = self
+        self._reached_through: object = self
 
     @property
     def __wrapped__(self) -> Forward:
         """What would run without the hook. The class's forward is looked up each time, since it may be patched."""
         return self._replaced or type(self._module).forward.__get__(self._module)
 
+    @property
+    def is_reached(self) -> bool:
+        """Whether calls get here. Only a call can show that a forward which was put in its place wraps the hook."""
+        return hook_on(self._module) is self or vars(self._module).get("forward") is self._reached_through
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         handler = self._handler
         if handler is None or (hasattr(torch.compiler, "is_compiling") and torch.compiler.is_compiling()):
             return self.__wrapped__(*args, **kwargs)
+        self._reached_through = vars(self._module).get("forward", self)
         return handler(self.__wrapped__, Arguments(args, kwargs))
 
     def remove(self) -> None:

@@ -98,6 +98,9 @@ class Pass:
     def ledger_of(self, module: Module) -> Ledger:
         return self._attached[module].ledger
 
+    def is_bypassed(self, module: Module) -> bool:
+        return module in self._attached and not self._attached[module].hook.is_reached
+
     def is_attached(self, module: Module) -> bool:
         return module in self._attached
 
@@ -146,9 +149,10 @@ class Pass:
         if torch.is_grad_enabled() and _needs_gradients([*arguments, *translator.module.parameters()]):
             raise unusable("gradients to compute")
         change = translator.begin_call(arguments)
+        if change in (Change.NEW_PROMPT, Change.NEW_PASS):
+            state.deep.start_pass()
         if change is Change.NEW_PASS:
             state.weights.start_pass()
-            state.deep.start_pass()
         elif change is Change.WEIGHTS:
             state.weights.note_change()
         run = partial(self._run, attachment, outcomes)

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache, partial, partialmethod
+from itertools import chain
 from operator import attrgetter
 from types import BuiltinFunctionType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ _ENTRIES = {"forward", "__call__", "_call_impl"}
 _OPERATORS = {f"__{side}{name}__" for side in ("", "i", "r") for name in ("add", "sub", "mul", "truediv", "matmul")}
 # A name such as `to` in a forward means a tensor's method, not the module's.
 _NOT_METHODS = {*dir(Module), *dir(torch.Tensor)} - _ENTRIES
+_FUNCTION_STATE = attrgetter("__code__", "__defaults__", "__kwdefaults__")
 _TORCH_LAYERS = ("torch.nn.modules.", "torch.nn.functional")  # the part of torch whose bytecode is read too
 
 
@@ -33,7 +35,7 @@ class Reach:
     def __init__(self, trust: Trust) -> None:
         self.names: set[str] = set(_ENTRIES)  # every attribute that the code may read
         self.foreign: str | None = None  # a sentence about the first code that is not trusted
-        self.code: set[object] = set()  # equal sets mean the same code
+        self.code: set[object] = set()  # equal sets mean the same code with the same default arguments
         self.classes: set[type] = set()  # a method that is added to one may hide another
         self._trust = trust
         self._followed: dict[tuple[int, bool], Any] = {}  # it keeps each value alive, so that its id stays its own
@@ -48,7 +50,7 @@ class Reach:
         return [
             *map(dict.get, *self._in_dicts),
             *map(MappingProxyType.get, *self._in_classes),
-            *map(attrgetter("__code__"), self._functions),
+            *chain.from_iterable(map(_FUNCTION_STATE, self._functions)),
         ]
 
     def follow_methods(self, classes: Iterable[type]) -> None:
@@ -65,18 +67,24 @@ class Reach:
 
     def follow(self, value: Any, where: str, libraries: bool = False) -> None:
         """`where` names the place of `value` in a message. With `libraries`, it may be one that the host imports."""
-        if not _is_code(value) or isinstance(value, Module) or (id(value), libraries) in self._followed:
+        if not _is_code(value) or (id(value), libraries) in self._followed:
             return
         self._followed[id(value), libraries] = value
         inner: list[Any]
         if isinstance(value, MethodType):
-            inner = [value.__func__, *[value.__self__] * isinstance(value.__self__, type)]
+            inner = [value.__func__, value.__self__ if isinstance(value.__self__, type) else None]
+        elif isinstance(value, Module):
+            inner = [type(value), type(value).forward]
         elif isinstance(value, staticmethod | classmethod):
             inner = [value.__func__]
         elif isinstance(value, property):
             inner = [value.fget]
         elif isinstance(value, partial | partialmethod):
             inner = [value.func, *value.args, *value.keywords.values()]
+            self.code.add(_settings(inner))
+            # The hosts give arguments of their own to a library's function, never to their own or to torch's.
+            if _settings(inner) and self._trust.owner(_source_of(value.func)) in (Owner.HOST, Owner.TORCH):
+                self._refuse(where, "a functools.partial")
         else:
             inner = list(self._judge(value, where, libraries))
         for each in inner:
@@ -84,14 +92,17 @@ class Reach:
 
     def _judge(self, value: Any, where: str, libraries: bool) -> Iterator[Any]:
         """Yields what a trusted function or callable object wraps."""
-        source = value if isinstance(value, FunctionType | BuiltinFunctionType | type) else type(value)
+        source = _source_of(value)
         owner = self._trust.owner(source)
         self.code.add(source.__code__ if isinstance(source, FunctionType) else f"{source.__module__} {source.__name__}")
         if owner is Owner.OTHER:
             if not (libraries and self._trust.is_library(source)):
-                self._object(where, self._trust.culprit(source))
+                self._refuse(where, self._trust.culprit(source))
         elif isinstance(value, FunctionType):
             self._functions.append(value)
+            self.code.add(
+                (value.__code__, _settings([*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]))
+            )
             if owner is Owner.HOST or _is_torch_layer(value):
                 self._read(value, libraries=owner is Owner.HOST)
             for cell in value.__closure__ or ():
@@ -110,25 +121,23 @@ class Reach:
     def _read(self, function: FunctionType, libraries: bool) -> None:
         names, chains = _names_in(function.__code__)
         self.names |= names
-        for chain in chains:
+        for path in chains:
             owner: Any = function.__globals__
-            for length, name in enumerate(chain, start=1):
+            for length, name in enumerate(path, start=1):
                 value = owner.get(name) if length == 1 else inspect.getattr_static(owner, name, None)
                 if value is None or isinstance(value, property) or _is_standard(value):
                     break
                 if isinstance(value, ModuleType) and not libraries and not _is_torch(value):
                     break  # torch uses other packages only to check arguments
-                if _is_code(value):
+                if _is_code(value) and not (isinstance(value, Module) and length < len(path)):
                     where = f"{_home(owner)}.{name}"
                     self._follow_name(owner, name, value, where, libraries and not _is_torch(owner))
-                elif length < len(chain):
+                elif length < len(path):
                     self._note(owner, name)
                 owner = value
 
     def _follow_name(self, owner: Any, name: str, value: Any, where: str, libraries: bool) -> None:
         self._note(owner, name)
-        if isinstance(value, partial | partialmethod) and not libraries:  # trusted code with someone's own arguments
-            self._object(where, "a functools.partial")
         self.follow(value, where, libraries)
 
     def _note(self, owner: Any, name: str) -> None:
@@ -142,15 +151,18 @@ class Reach:
         if name not in holder and not isinstance(owner, type | dict):
             self._note(type(owner), name)
 
-    def _object(self, where: str, culprit: str) -> None:
+    def _refuse(self, where: str, culprit: str) -> None:
         self.foreign = self.foreign or f"{where} is replaced by {culprit}."
 
 
-def foreign_source(trust: Trust, code: Any) -> str | None:
-    """A sentence about code that is not trusted, in this one callable or behind it."""
-    reach = Reach(trust)
-    reach.follow(code, getattr(code, "__name__", type(code).__name__))
-    return reach.foreign
+def _source_of(value: Any) -> Any:
+    """The function or class whose file says who wrote this callable."""
+    value = getattr(value, "__func__", value) if isinstance(value, MethodType) else value
+    return value if isinstance(value, FunctionType | BuiltinFunctionType | type) else type(value)
+
+
+def _settings(values: Iterable[Any]) -> tuple[Any, ...]:
+    return tuple(value for value in values if isinstance(value, bool | int | float | str))
 
 
 def _is_code(value: Any) -> bool:

@@ -22,6 +22,7 @@ from torch import Tensor
 from torch.nn import Module
 
 _SMALL = 2**14  # elements
+_GOLDEN = 0.618
 _PLAIN = (int, float, str)
 
 
@@ -113,12 +114,17 @@ def _sampled(tensor: Tensor) -> Tensor:
 
 @lru_cache(maxsize=1024)
 def _spacing(shape: torch.Size) -> tuple[int, int]:
-    """The number of samples and their distance, which shares no factor with a row's length and so meets each column."""
+    """The number of samples and their distance, which shares no factor with a row's length and so meets each column.
+
+    The golden ratio spreads them over the matrix. Near a whole row's length, they would lie on one diagonal.
+    """
     size = math.prod(shape)
     if size <= _SMALL:
         return size, 1
     columns = size // shape[0]
-    stride = next(each for each in range(min(shape[0], columns), 0, -1) if math.gcd(each, columns) == 1)
+    stride = next(
+        each for each in range(math.ceil(_GOLDEN * min(shape[0], columns)), 0, -1) if math.gcd(each, columns) == 1
+    )
     return -(-size // stride), stride
 
 

@@ -26,6 +26,7 @@ class Change(Enum):
 
     NONE = auto()
     WEIGHTS = auto()
+    NEW_PROMPT = auto()  # it may be another picture, or the next step of a loop that makes its prompt anew
     NEW_PASS = auto()  # for a host that does not say where its passes begin
 
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable, Collection
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterable
 from itertools import chain
 from operator import is_
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ from torch.nn.modules import module as torch_modules
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from ..errors import ModelError
-from ..models.architecture import with_features
+from ..models.architecture import trimming_after_conv, with_features
 from ..models.features import Features
 from ..models.live import Aside, Expected, Live
 from ..models.table import Model
@@ -39,6 +38,7 @@ class Rules(NamedTuple):
     objection: Callable[[Module], str | None] = lambda module: None  # what the engine would ignore on this module
     watched: Collection[str] = ()  # the attributes that `objection` and `derivation` read
     harmless: Callable[[Module, str, Any], bool] = lambda module, name, function: False  # for a hook or an override
+    held_code: Callable[[Module], Iterable[Any]] = lambda module: ()  # what the module runs from its lists
     aside: Aside = lambda name: False
     derivation: Callable[[Module, str], Derivation | None] = lambda layer, leaf: None  # of its "weight" or "bias"
     trims_after_conv: bool = False  # see `Architecture`
@@ -66,30 +66,28 @@ class Watch:
             self._found = self._inspect()
         if isinstance(self._found, Reason):
             raise Refused(self._found)
-        if (weights := self.weights()) is None:
-            self._found = None
-            return self.look()
         self._refuse_modes()
-        return Network(self._found, weights)
+        return Network(self._found, self.weights())
 
-    def weights(self) -> dict[str, Any] | None:
-        """Those that the modules of the last accepted look hold now. None if one was removed, or quantised."""
-        weights = dict(zip(self._keys, map(dict.get, self._holders, self._leaves), strict=True))
-        return weights if set(map(type, weights.values())) == self._weight_types else None
+    def weights(self) -> dict[str, Any]:
+        """Those that the modules of the last accepted look hold now. One that has been removed is None."""
+        return dict(zip(self._keys, map(dict.get, self._holders, self._leaves), strict=True))
 
     def __deepcopy__(self, memo: object) -> None:
         """A copy of the module that carries this watch needs one of its own."""
 
     def _has_changed(self) -> bool:
-        return self._sizes() != self._seen_sizes or not all(map(is_, self._members(), self._seen_members))
+        return self._numbers() != self._seen_numbers or not all(map(is_, self._members(), self._seen_members))
 
-    def _sizes(self) -> list[int]:
-        return list(map(len, self._containers))
+    def _numbers(self) -> list[int]:
+        """The identities are those of attributes that are tensors, which must not be kept alive."""
+        return [*map(len, self._containers), *map(id, map(dict.get, *self._tensor_places))]
 
     def _members(self) -> chain[object]:
         return chain(
             map(type, self._modules),
             chain.from_iterable(map(dict.values, self._children)),
+            map(type, chain.from_iterable(map(dict.values, filter(None, self._parameters)))),
             map(dict.get, self._watched_in, self._watched),
             chain.from_iterable(map(dict.values, filter(None, self._hooks))),
             self._reach.current(),
@@ -113,16 +111,21 @@ class Watch:
     def _take_snapshot(self, named: dict[str, Module]) -> None:
         self._modules = list(named.values())
         self._children = [module._modules for module in self._modules if module._modules]
+        self._parameters = [module._parameters for module in self._modules]
         self._hooks = [*_GLOBAL_HOOKS, *(getattr(module, kind) for module in self._modules[1:] for kind in _HOOKS)]
         self._reach = self._follow_code(named)
         names = {*self._reach.names, *self._rules.watched, "padding_mode"} - _BOOKKEEPING
         watched = [(vars(m), name) for m in self._modules for name in names.intersection(vars(m)) | _overrides(m)]
         watched = [(holder, name) for holder, name in watched if name != "forward" or holder is not vars(self._root)]
+        tensors = [(holder, name) for holder, name in watched if isinstance(holder[name], torch.Tensor)]
+        self._tensor_places = [holder for holder, _ in tensors], [name for _, name in tensors]
+        watched = [(holder, name) for holder, name in watched if not isinstance(holder[name], torch.Tensor)]
         self._watched_in, self._watched = [holder for holder, _ in watched], [name for _, name in watched]
         values = (holder[name] for holder, name in watched)
         self._containers: list[Any] = [*map(vars, (*self._modules, *self._reach.classes)), *self._children]
+        self._containers += self._parameters
         self._containers += [value for value in values if isinstance(value, dict | list)]
-        self._seen_sizes, self._seen_members = self._sizes(), list(self._members())
+        self._seen_numbers, self._seen_members = self._numbers(), list(self._members())
 
     def _follow_code(self, named: dict[str, Module]) -> Reach:
         """Code names attributes, which may hold more code, such as an attention processor."""
@@ -134,6 +137,9 @@ class Watch:
             for name, value in vars(module).items()
             if callable(value) and not hasattr(type(module), name)
         ]
+        for path, module in named.items():
+            for function in self._rules.held_code(module):
+                reach.follow(function, f"A function of {path}")
         while known < len(reach.names):
             known = len(reach.names)
             reach.follow_methods(classes)
@@ -181,15 +187,12 @@ class Watch:
         places = [name.rpartition(".") for name in live.names.values()]
         self._keys, self._leaves = list(live.names), [leaf for _, _, leaf in places]
         self._holders = [named[owner]._parameters for owner, _, _ in places]
-        self._weight_types = set(map(type, map(dict.get, self._holders, self._leaves)))
-        if odd := [kind.__name__ for kind in self._weight_types if kind.__module__.partition(".")[0] != "torch"]:
+        kinds = set(map(type, map(dict.get, self._holders, self._leaves)))
+        if odd := [kind.__name__ for kind in kinds if kind.__module__.partition(".")[0] != "torch"]:
             raise ModelError(f"Some weights are of type {odd[0]}.")
         derived = (self._rules.derivation(named[owner.removesuffix(".base_layer")], leaf) for owner, _, leaf in places)
         derivations = {key: each for key, each in zip(self._keys, derived, strict=True) if each}
-        blocks = {
-            key: named[live.names[f"{key}.norm1.weight"].rpartition(".norm1.")[0]]
-            for key in getattr(live.architecture, "transformer_blocks", ())
-        }
+        blocks = {key: named[name] for key, name in live.blocks.items()}
         return Inspection(self._model, self._design(live, named), derivations, blocks, self._revision())
 
     def _design(self, live: Live[Any], named: dict[str, Module]) -> Any:
@@ -197,9 +200,7 @@ class Watch:
         paddings = {str(each.padding_mode) for each in layers if _pads(each)}
         if paddings not in ({"zeros"}, {"circular"}):
             raise ModelError(f"Its convolutions pad with {' and '.join(sorted(paddings))}.")
-        design = live.architecture
-        if self._rules.trims_after_conv and getattr(design, "decoder", None):
-            design = replace(design, trims_after_conv=True)
+        design = trimming_after_conv(live.architecture) if self._rules.trims_after_conv else live.architecture
         return with_features(design, Features(circular="circular" in paddings))
 
     def _revision(self) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from contextlib import nullcontext
 from functools import partial
+from types import NoneType
 
 import torch
 from torch import Tensor
@@ -69,7 +70,7 @@ class Weights:
         (device, given_back), (inspection, layout, _) = last_run, self._last
         if given_back is None or given_back != _given_back(device):
             weights = self._watch.weights()
-            if weights is None or Binding(weights).layout != layout:
+            if NoneType in map(type, weights.values()) or Binding(weights).layout != layout:
                 return None
         beside = memory.workspace(device).beside() if self._stamp and device.type == "cuda" else None
         return Presumed(inspection, layout, partial(self._look_unchanged, beside))

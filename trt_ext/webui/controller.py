@@ -14,7 +14,6 @@ from torch.nn import Module
 
 from ..engines.cache import EngineCache
 from ..engines.toolchain import chosen_runner
-from ..hosts.ldm import ControlNetTranslator
 from ..hosts.pictures import PictureTranslator
 from ..models.table import MODELS, UNET, Model, denoiser_for
 from ..swap.outcome import Ledger, Need, Outcome, Record
@@ -150,7 +149,7 @@ class Controller:
 
     def _attach(self, sampling: _Sampling, denoiser: Module, model: Model) -> None:
         main = self.adapter.translator(denoiser, model)
-        controlnets = [ControlNetTranslator(net, main.rules) for net in dict.fromkeys(main.controlnets())]
+        controlnets = main.controlnets()
         places: list[tuple[Translator, int]] = [(main, 0), *((each, index) for index, each in enumerate(controlnets))]
         self._watches.keep_only([translator.module for translator, _ in places])
         for translator, index in places:

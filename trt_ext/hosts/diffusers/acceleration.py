@@ -19,7 +19,6 @@ from ...swap.state import Options, Waits
 from ...swap.step_caching import StepCaching
 from ...swap.swap import Swap
 from ...swap.translator import Translator
-from ...swap.watch import is_original
 from ..pictures import PictureTranslator
 from .builder import build_engine
 from .calls import ControlNetTranslator, UNetTranslator
@@ -75,8 +74,8 @@ class Accelerated:
             return Reason(Why.BYPASSED, "It is compiled with torch.compile.")
         if not (self._pass.is_attached(self._module) or hook_on(self._module)):
             return Reason(Why.BYPASSED, "A later `accelerate` took this network over, and was undone.")
-        if is_original(self._module, "forward", self._module.forward):
-            return Reason(Why.BYPASSED, "Its own forward was put back. Accelerate it again.")
+        if self._pass.is_bypassed(self._module):
+            return Reason(Why.BYPASSED, "Its forward is replaced, and no call has come through since.")
         return None
 
     def _freeze(self) -> None:

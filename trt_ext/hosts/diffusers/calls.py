@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 import sys
 import threading
 import weakref
@@ -59,23 +60,27 @@ class _ImagePrompts(NamedTuple):
     packed: list[Tensor]
 
 
-class _LastPrompt(threading.local):
-    tensor: Callable[[], object] = staticmethod(lambda: None)  # a weak reference
+class _LastCall(threading.local):
+    prompt: Callable[[], object] = staticmethod(lambda: None)  # a weak reference
+    timestep: Any = -math.inf
 
 
 class _DenoiserTranslator(Translator):
     def __init__(self, module: Any, model: Model) -> None:
-        self._lora_scale, self._prompt = [1.0], _LastPrompt()
+        self._lora_scale, self._last = [1.0], _LastCall()
         super().__init__(module, model, rules_for(self._lora_scale))
 
     def begin_call(self, arguments: Arguments) -> Change:
-        """A pipeline keeps one prompt tensor for a pass."""
+        """A pipeline keeps one prompt tensor for a pass, and its timesteps fall."""
         given = self._given(arguments)
         self._lora_scale[0] = (given.get("cross_attention_kwargs") or {}).get("scale", 1.0)
-        prompt = given.get("encoder_hidden_states")
-        if not isinstance(prompt, Tensor) or self._prompt.tensor() is prompt:
+        last, prompt = self._last, given.get("encoder_hidden_states")
+        earlier, last.timestep = last.timestep, given.get("timestep", -math.inf)
+        if not isinstance(prompt, Tensor) or last.prompt() is prompt:
             return Change.NONE
-        self._prompt.tensor = weakref.ref(prompt)
+        last.prompt = weakref.ref(prompt)
+        if torch.as_tensor(last.timestep).max().item() < torch.as_tensor(earlier).max().item():
+            return Change.NEW_PROMPT
         self.forget()
         return Change.NEW_PASS
 

@@ -42,7 +42,9 @@ def recognise_module(module: Module, aside: Aside = lambda name: False) -> Live[
     }
     norm = module.get_submodule(names[norm_key].removesuffix(".weight"))
     settings = Settings(heads, getattr(norm, "num_groups", 0), getattr(norm, "eps", 0.0))
-    return Live(recognise({key: parameters[name] for key, name in names.items()}, settings), names)
+    architecture = recognise({key: parameters[name] for key, name in names.items()}, settings)
+    blocks = {key: names[f"{key}.norm1.weight"].rpartition(".norm1.")[0] for key in architecture.transformer_blocks}
+    return Live(architecture, names, blocks)
 
 
 def expected(live: Live[Architecture], modules: Mapping[str, Any]) -> Iterator[Expected]:
