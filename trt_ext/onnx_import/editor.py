@@ -16,6 +16,8 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_h
 
 from .source import graphs, load_tensor
 
+PRODUCTS = {"Attention", "Conv", "ConvTranspose", "Einsum", "GRU", "Gemm", "LSTM", "MatMul", "RNN"}
+
 
 def inferred(model: ModelProto) -> ModelProto:
     """Returns a copy with the types and shapes that ONNX can tell. A wrong graph is left for the parser to explain."""
@@ -57,7 +59,7 @@ class Editor:
                 self.consumers[name].append(node)
         self._places = {name: index for index, node in enumerate(graph.node) for name in node.output}
         stored = {tensor.name: tensor for tensor in graph.initializer}
-        given = {name: _value(node) for name, node in self.producers.items() if operator(node) == "Constant"}
+        given = {name: constant_value(node) for name, node in self.producers.items() if operator(node) == "Constant"}
         self._stored = self._stored | stored
         self.constants = self.constants | stored | {name: value for name, value in given.items() if value is not None}
         values = (*known.value_info, *known.input, *known.output)
@@ -161,7 +163,7 @@ def _without_weights(model: ModelProto) -> ModelProto:
     )
 
 
-def _value(constant: NodeProto) -> TensorProto | None:
+def constant_value(constant: NodeProto) -> TensorProto | None:
     number = attribute(constant, "value_float")
     return attribute(constant, "value") if number is None else numpy_helper.from_array(np.array(number, np.float32))
 

@@ -9,11 +9,11 @@ from onnx import ModelProto
 
 from ..errors import BuildError
 from ..runtime.extras import require
-from .editor import Editor, inferred
+from .constants import falsified_constant
+from .editor import PRODUCTS, Editor, inferred
 from .norms import extreme_constants, widen_norms
 from .source import load_weights, nodes
 
-PRODUCTS = {"Attention", "Conv", "ConvTranspose", "Einsum", "GRU", "Gemm", "LSTM", "MatMul", "RNN"}
 _log = logging.getLogger("trt_ext")
 
 
@@ -22,9 +22,15 @@ def is_worth_converting(model: ModelProto) -> bool:
 
 
 def to_half(model: ModelProto, path: Path) -> ModelProto:
-    """Returns the model in fp16. Its inputs and outputs keep their types, and written-out norms stay in fp32."""
+    """Returns the model in fp16. Its inputs and outputs keep their types, and written-out norms stay in fp32.
+
+    A model that would gain nothing, or whose constants would be falsified, is returned as it is.
+    """
     if not is_worth_converting(model):
         _log.info("%s has no matrix product or convolution that fp16 would speed up, so it is not converted.", path)
+        return model
+    if constant := falsified_constant(model, path):
+        _log.warning("%s is not converted to fp16, which cannot hold its constant %s (%g).", path, *constant)
         return model
     require("onnxruntime", "Converting to fp16")
     from onnxruntime.transformers.float16 import convert_float_to_float16

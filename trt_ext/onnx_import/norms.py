@@ -17,8 +17,8 @@ _WHOLE_NORMS = {"LRN", "LpNormalization", "MeanVarianceNormalization", "RMSNorma
 _SUMS_OF_SQUARES = {"GlobalLpPool", "LpPool", "ReduceL2", "ReduceSumSquare"}
 _SUMS = {"AveragePool", "GlobalAveragePool", "ReduceMean", "ReduceSum"} | _SUMS_OF_SQUARES
 _ARITHMETIC = {"Abs", "Add", "Clip", "Div", "Max", "Min", "Mul", "Neg", "Pow", "Reciprocal", "Relu", "Sqrt", "Sub"}
-_MOVES = {"Cast", "Expand", "Flatten", "Identity", "Pad", "Reshape", "Squeeze", "Tile", "Transpose", "Unsqueeze"}
-_STEPS = _ARITHMETIC | _MOVES
+MOVES = {"Cast", "Expand", "Flatten", "Identity", "Pad", "Reshape", "Squeeze", "Tile", "Transpose", "Unsqueeze"}
+_STEPS = _ARITHMETIC | MOVES
 _INTEGERS = (TensorProto.INT32, TensorProto.INT64)
 _HALF = np.finfo(np.float16)
 
@@ -40,7 +40,7 @@ def norm_nodes(editor: Editor) -> list[NodeProto]:
             followed.add(name)
             readers = [node for node in editor.consumers[name] if _kind(node) in _STEPS | _SUMS and node.output]
             found.update([name, *(node.output[0] for node in readers)])
-            statistics += [node for node in readers if node.output[0] in small or _kind(node) in _MOVES]
+            statistics += [node for node in readers if node.output[0] in small or _kind(node) in MOVES]
 
     for node in reversed(nodes):  # What those nodes read may be a mean, a count of elements, or another product.
         for name in _operands(node) if node.output[0] in found else ():
@@ -138,7 +138,7 @@ def _paths_to_sums(editor: Editor, node: NodeProto) -> list[list[NodeProto]]:
     paths = []
     for reader in editor.consumers[node.output[0]]:
         has_scalar = any(editor.scalar(name) is not None for name in reader.input[:2] if name != node.output[0])
-        is_step = _kind(reader) in _MOVES or (_kind(reader) in ("Add", "Div", "Mul") and has_scalar)
+        is_step = _kind(reader) in MOVES or (_kind(reader) in ("Add", "Div", "Mul") and has_scalar)
         if _kind(reader) in _SUMS and reader.output:
             paths.append([node, reader])
         elif is_step and reader.output and editor.comes_before(node, reader):

@@ -20,15 +20,16 @@ _log = logging.getLogger("trt_ext")
 
 def rewrite(model: ModelProto, path: Path) -> None:
     """Changes the model in place. A change to what this makes of a graph needs a new number in `revision`."""
-    editor = Editor(model, path)
-    for node in list(model.graph.node):
+    for rewrite_graph in (_apply_rules, widen_norms, separate_products):
+        for editor in Editor(model, path).with_bodies():
+            rewrite_graph(editor)
+            editor.finish()
+
+
+def _apply_rules(editor: Editor) -> None:
+    for node in list(editor.graph.node):
         if (rule := _RULES.get(operator(node))) and node.input and node.output and rule(editor, node):
             _log.debug("Rewrote %s (%s) by %s.", node.name or node.output[0], node.op_type, rule.__name__)
-    editor.finish()
-    for rewrite_graph in (widen_norms, separate_products):
-        for each in Editor(model, path).with_bodies():
-            rewrite_graph(each)
-            each.finish()
 
 
 def _instance_norm(editor: Editor, node: NodeProto) -> bool:
