@@ -7,6 +7,7 @@ from onnx_models import dense, export
 from torch import nn
 
 from trt_ext.engines.toolchain import TENSORRT, Toolchain
+from trt_ext.errors import LoadError
 from trt_ext.onnx_import import cache
 from trt_ext.onnx_import.recipe import Options
 from trt_ext.onnx_import.revision import revision
@@ -52,3 +53,14 @@ def test_an_engine_of_the_first_revision_is_not_served(reference, tmp_path, monk
         old = Engine.from_onnx(path, fp16=True).engine_path
     assert cache.OnnxCache().serving(read_source(path), Options(fp16=True), Toolchain.current()) == []
     assert Engine.from_onnx(path, fp16=True).engine_path != old
+    with pytest.raises(LoadError, match="from an earlier release"):
+        Engine(old).load()
+
+
+def test_an_engine_that_no_correction_concerns_opens_by_its_path(reference, tmp_path):
+    normed(path := tmp_path / "m.onnx", opset=17)
+    engine, feed = Engine.from_onnx(path, fp16=True), {"x": torch.ones(2, 8)}
+    wanted = engine(feed)["y"]
+    for change in (lambda: None, lambda: normed(path), path.unlink):  # Another model then takes its place, or none.
+        change()
+        assert torch.equal(Engine(engine.engine_path)(feed)["y"], wanted)

@@ -18,10 +18,11 @@ import torch
 from torch import Tensor
 
 from .engines import checksums
-from .engines.archive import EngineFile
+from .engines.archive import ID, EngineFile, is_replaceable
 from .engines.binding import Binding
 from .engines.loaded import LoadedEngine, open_runner, section
 from .engines.program import Program, Ranges, TensorInfo, TensorSpec
+from .engines.store import ONNX
 from .engines.toolchain import REFERENCE, Toolchain, chosen_runner
 from .engines.values import as_tensor, check_fits
 from .errors import BindError, EngineError, SaveError
@@ -97,6 +98,7 @@ class Engine:
         The options are those of `from_onnx`. `enable_preview` and `enable_all_tactics` have no meaning since
         TensorRT 10. `update_output_names` names the tensors to give in place of the model's outputs.
         The engine's checksum goes beside it, into a file of its name with `.sha256` added.
+        A file at `engine_path` is replaced only if it is an engine.
         """
         from .engines.jobs import Control, run_build
         from .onnx_import.recipe import OnnxRecipe, Options, read_for_build
@@ -104,6 +106,8 @@ class Engine:
         source, profiles = read_for_build(Path(onnx_path), input_profile)
         if Path(self.engine_path).exists() and any(map(Path(self.engine_path).samefile, source.files)):
             raise SaveError(f"The engine would overwrite its own model {self.engine_path}. Give it another path.")
+        if not is_replaceable(Path(self.engine_path)):
+            raise SaveError(f"{self.engine_path} is no engine, and would be lost. Delete it, or give another path.")
         if fp16 and not find_spec("onnxruntime"):  # NVIDIA's flag only allows fp16, and a WebUI may lack the converter
             _log.warning("%s keeps its own types: converting it to fp16 needs the package onnxruntime.", onnx_path)
             fp16 = False
@@ -141,6 +145,10 @@ class Engine:
         """Reads the file onto `device`, by default torch's current GPU."""
         self.reset()
         file, resolved = EngineFile(Path(self.engine_path)), _resolve(device)
+        if self._built is None and file.path.suffix == ONNX and ID.fullmatch(file.path.stem):
+            from .onnx_import.cache import OnnxCache  # It imports onnx, which other engines do not need.
+
+            OnnxCache(file.path.parent).refuse_outdated(file.path)
         if file.program and (file.program.runner == REFERENCE or not file.program.profiles):
             self._engine = LoadedEngine(partial(open_runner, file, resolved))
         else:

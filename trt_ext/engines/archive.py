@@ -9,6 +9,7 @@ from __future__ import annotations
 import errno
 import json
 import logging
+import os
 import re
 import zipfile
 import zlib
@@ -25,7 +26,7 @@ from ..files import MALFORMED, read_json, replacing
 from . import checksums
 from .program import Program
 
-FORMAT = 1
+FORMAT = 1  # This is the format of the whole store: of its archives and of its records.
 ID = re.compile(r"[0-9a-f]{12}")  # of an engine in the cache
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, *MALFORMED)
 _log = logging.getLogger("trt_ext")
@@ -64,7 +65,7 @@ class EngineFile:
                 with zipfile.ZipFile(file) as archive:
                     data = json.loads(archive.read("program.json"))
                 if data["format"] > FORMAT:
-                    raise NewerError(f"{path} is from a newer release. Update this extension, or rebuild it.")
+                    raise _newer(path)
                 self.program = Program.from_json(data)
 
     def pieces(self) -> Iterator[bytes]:
@@ -100,10 +101,31 @@ class EngineFile:
             raise DamagedError(f"The engine {self.path} is damaged ({error}). Build it again.") from error
 
 
+def is_our_archive(start: bytes) -> bool:
+    """Whether a file that begins with these 64 bytes is one of our archives, and not just any zip."""
+    return start.startswith(b"PK") and (b"piece-0" in start or b"program.json" in start)
+
+
+def is_replaceable(path: Path) -> bool:
+    """Whether a build may write here. An engine whose start is damaged is known by its suffix."""
+    if path.suffix.lower() in (".engine", ".plan", ".trt"):
+        return True
+    try:
+        with path.open("rb") as file:
+            start = file.read(64)
+    except OSError:
+        return not os.path.isfile(path)  # noqa: PTH113 (Path's can raise, and the build names the cause)
+    return not start or start[1:4] == b"trt" or is_our_archive(start)
+
+
 def _is_archive(path: Path, start: bytes) -> bool:
     """A bare plan may have no checksum, so an archive whose start is damaged must not pass for one."""
     is_listed = path.suffix == ".engine" and ID.fullmatch(path.stem) and path.with_suffix(".json").exists()
     return start.startswith(b"PK") or b"piece-0" in start or bool(is_listed)
+
+
+def _newer(path: Path) -> NewerError:
+    return NewerError(f"{path} is from a newer release. Update this extension, or rebuild it.")
 
 
 def _read_plan(path: Path) -> bytes:
@@ -112,7 +134,10 @@ def _read_plan(path: Path) -> bytes:
     records = {checksums.path_of(path): checksums.recorded(path)}
     if path.suffix == ".plan" and metadata.exists():
         try:
-            records[metadata] = str(read_json(metadata)["checksum"])
+            record = read_json(metadata)
+            if ID.fullmatch(path.stem) and record["format"] > FORMAT:
+                raise _newer(path)
+            records[metadata] = str(record["checksum"])
         except MALFORMED:  # Under any other name, the file may be somebody else's.
             records[metadata] = "unreadable" if ID.fullmatch(path.stem) else None
     names = [file.name for file, checksum in records.items() if checksum is not None]

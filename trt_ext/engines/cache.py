@@ -19,11 +19,11 @@ from ..models.architecture import Design, with_features
 from ..models.features import Features, purpose
 from ..models.unet.checkpoint import Checkpoint
 from ..models.unet.recognise import family
-from .archive import EngineFile
+from .archive import FORMAT, EngineFile
 from .jobs import Control, Progress, run_build
 from .profile import Profile, Range
 from .recipes import GraphRecipe
-from .store import AUTOMATIC, FORMAT, NETWORK, Store
+from .store import AUTOMATIC, NETWORK, Store
 from .toolchain import Toolchain
 
 if TYPE_CHECKING:

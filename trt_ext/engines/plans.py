@@ -57,10 +57,18 @@ def build_plan(
     if plan is None:
         raise BuildError(f"TensorRT could not build the engine{logger.said()}. Try smaller ranges, or free memory.")
     if timings and cache is not None:
-        with replacing(timings) as draft:
-            draft.write_bytes(cache.serialize())
-        checksums.write(timings)
+        _write_timings(timings, cache.serialize())
     return bytes(plan)
+
+
+def _write_timings(path: Path, timings: bytes) -> None:
+    """Nothing shows whether somebody else's file is a timing cache, so only one that we wrote is replaced."""
+    if path.exists() and path.stat().st_size and not checksums.is_ours(path):
+        _log.warning("The new timings are not saved, since we did not write %s. Give a new name to keep them.", path)
+        return
+    with replacing(path) as draft:
+        draft.write_bytes(timings)
+    checksums.write(path)
 
 
 def _read_timings(path: Path) -> bytes:

@@ -23,10 +23,10 @@ from filelock import FileLock, Timeout
 
 from ..errors import CacheError, LoadError, NewerError, ProfileError, TrtExtError, drop_frames
 from ..files import MALFORMED, clear_drafts, read_json, replacing, sealed, unsealed
-from .archive import ID, EngineFile
+from . import checksums
+from .archive import FORMAT, ID, EngineFile, is_our_archive
 from .jobs import WORK_PREFIX, Control
 
-FORMAT = 1
 NETWORK, ONNX = ".engine", ".plan"  # The two kinds of engine go by their files' suffixes.
 _RECORDS = {NETWORK: ".json", ONNX: ".source"}
 _RECORD_START = re.compile(rb'\{\s*"format": \d')
@@ -89,6 +89,7 @@ class Store:
             for path in ours:
                 # The record goes last, so that a removal which fails halfway can be repeated.
                 beside = [*self._beside(path, _KERNELS), *self._beside(path, _MEASUREMENTS)]
+                beside += [checksums.path_of(path)] if checksums.is_ours(path) else []
                 for file in (path, *beside, path.with_suffix(AUTOMATIC), _record_of(path)):
                     file.unlink(missing_ok=True)
 
@@ -226,9 +227,8 @@ def _is_ours(path: Path) -> bool:
     with suppress(FileNotFoundError, *MALFORMED):
         unsealed(read_json(_record_of(path)))
         return True
-    start = _start(path)
-    is_our_archive = start.startswith(b"PK") and (b"piece-0" in start or b"program.json" in start)
-    return is_our_archive or (path.is_file() and _RECORD_START.match(_start(_record_of(path))) is not None)
+    has_our_record = path.is_file() and _RECORD_START.match(_start(_record_of(path))) is not None
+    return has_our_record or is_our_archive(_start(path))
 
 
 def _start(path: Path) -> bytes:

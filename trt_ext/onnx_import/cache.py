@@ -14,12 +14,12 @@ from ..engines.jobs import Control, run_build
 from ..engines.program import Program
 from ..engines.store import ONNX, Store
 from ..engines.toolchain import Toolchain
-from ..errors import ReadError, SaveError
+from ..errors import LoadError, ReadError, SaveError
 from ..runtime.plugins import plugin_files
 from .ranges import InputProfile
 from .recipe import OnnxRecipe, Options
-from .revision import revision
-from .source import Source, digest
+from .revision import LATEST, revision
+from .source import Source, digest, read_source
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,23 @@ class OnnxCache(Store):
         wanted = source.digest(), _stored(source, options, toolchain), toolchain
         alike = (entry for entry in self.entries() if (entry.digest, entry.options, entry.toolchain) == wanted)
         return [entry for entry in alike if entry.is_intact()]
+
+    def refuse_outdated(self, path: Path) -> None:
+        """Raises `LoadError` for an engine of this folder that was built before a correction which concerns it.
+
+        That can be told only while its model lies unchanged where it was.
+        """
+        entry = self._entry(path, _parse)
+        if entry is None or entry.options["rewrites"] >= LATEST:
+            return
+        with suppress(ReadError):
+            source = read_source(Path(entry.model))
+            needed = revision(source, entry.options["fp16"], entry.toolchain)
+            if needed > entry.options["rewrites"] and source.digest() == entry.digest:
+                raise LoadError(
+                    f"The engine {path} is from an earlier release, which may have built it to give wrong results. "
+                    f"Build {entry.model} again, with Engine.from_onnx or `trt-ext build`."
+                )
 
     def build(
         self,
