@@ -59,6 +59,6 @@ def test_apply_settings_keeps_what_was_chosen_in_the_tab(webui, open_page):
     for each in (page, earlier):
         open_tab(each, "Settings")
         each.click("#settings_submit")
-        expect(each.locator("#settings_result")).to_contain_text("settings changed", timeout=PATIENCE_MS)
+        expect(each.locator("#settings_result").first).to_contain_text("settings changed", timeout=PATIENCE_MS)
         assert [saved(webui)[key] for key in (*settings.STEP_CACHING, settings.FP8)] == [3, 0.2, 1, True]
     expect(page.locator("#settings_trt_ext")).to_contain_text(settings.SEE_TAB)
