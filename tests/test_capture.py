@@ -6,9 +6,10 @@ import pytest
 import tiny
 import torch
 
-from trt_ext.cli.pytorch import Inputs
+from trt_ext.cli.pytorch import Inputs, weights_of
 from trt_ext.engines.tensorrt_session import TensorRtSession
 from trt_ext.swap.call import relative_error
+from trt_ext.utilities import Engine
 
 pytestmark = pytest.mark.gpu
 RUNNER = "tensorrt"
@@ -77,3 +78,18 @@ def test_between_passes_no_size_keeps_a_buffer(common_cache):
             swap.release_memory()
             held.append(torch.cuda.memory_allocated())
     assert (swap.engine_calls, len(set(held))) == (4, 1)
+
+
+def test_callers_on_two_streams_take_turns_on_the_workspace(common_cache):
+    unet, streams = tiny.unet(runner=RUNNER), [torch.cuda.Stream() for _ in range(2)]
+    engine, weights = Engine(tiny.engine_for(unet, common_cache, runner=RUNNER).path), weights_of(unet)
+    feeds = [Inputs.random(unet, tiny.SHAPE, seed).feed(unet) for seed in range(2)]
+    expected = [engine.infer(feed, weights=weights)["latent"] for feed in feeds]
+    torch.cuda.synchronize()
+    results = []
+    for stream, feed in [*zip(streams, feeds, strict=True)] * 10:
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(10**7)  # both streams then have work waiting
+            results.append(engine.infer(feed, weights=weights)["latent"])
+    torch.cuda.synchronize()
+    assert all(map(torch.equal, results, expected * 10))

@@ -7,7 +7,8 @@ import math
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 import torch
@@ -26,19 +27,44 @@ class _PoolUser(Protocol):
 
 
 class Workspace:
-    """One stream and one block of temporary memory for all the engines on a device. They run one at a time."""
+    """One block of temporary memory for all the engines on a device. Its stream follows all work on that block."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.stream = torch.cuda.Stream(device)
         self.lock = threading.RLock()
         self._block: torch.Tensor | None = None
+        self._last_caller = self.stream
         self._owner = self.stream  # the stream on which torch will hand the block out again
         self._capturing, self._beside = torch.cuda.Stream(device), torch.cuda.Stream(device)
         self._pool: Callable[[], Pool | None] = lambda: None
         # The views into the block that each session has made. They must go with it.
         self.views: weakref.WeakKeyDictionary[Any, dict[str, torch.Tensor]] = weakref.WeakKeyDictionary()
         self.pool_users: weakref.WeakSet[_PoolUser] = weakref.WeakSet()
+
+    @contextmanager
+    def borrowed_by(self, caller: torch.cuda.Stream) -> Iterator[None]:
+        """Puts the caller's work on the block in line with all other work on it. Hold the lock.
+
+        A caller that also came last is in line already, so a steady step starts without a wait.
+        """
+        if caller != self._last_caller:
+            caller.wait_stream(self.stream)
+            self._last_caller = caller
+        try:
+            yield
+        finally:
+            self.stream.wait_stream(caller)
+
+    @contextmanager
+    def own_stream(self, caller: torch.cuda.Stream) -> Iterator[None]:
+        """Makes the workspace's stream the current one, between the caller's earlier and later work."""
+        self.stream.wait_stream(caller)
+        try:
+            with torch.cuda.stream(self.stream):
+                yield
+        finally:
+            caller.wait_stream(self.stream)
 
     def beside(self) -> torch.cuda.Stream:
         """A stream that follows the caller's work so far, and runs beside an engine that is started afterwards."""

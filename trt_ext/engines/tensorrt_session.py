@@ -117,21 +117,18 @@ class TensorRtSession:
     def run(self, inputs: Mapping[str, Tensor], weights: Binding, as_graph: bool) -> dict[str, Tensor]:
         runner, workspace = self._runner, self._runner.workspace
         with workspace.lock, torch.cuda.device(runner.device):
-            caller = torch.cuda.current_stream()
-            block = workspace.block(self._size)
+            block, caller = workspace.block(self._size), torch.cuda.current_stream(runner.device)
             buffers = self._buffers(block)
-            outputs = {name: torch.empty_like(buffers[name]) for name in self._program.outputs}
-            workspace.stream.wait_stream(caller)
-            try:
-                with torch.cuda.stream(workspace.stream):
-                    for name, value in inputs.items():
-                        buffers[name].copy_(value)
-                    self._launch(block, weights, as_graph)
-                    for name, output in outputs.items():
-                        output.copy_(buffers[name])
-            finally:
-                caller.wait_stream(workspace.stream)
-        return outputs
+            with workspace.borrowed_by(caller):
+                for name, value in inputs.items():
+                    buffers[name].copy_(value)
+                if as_graph and self._graph is not None and self._captured == (block.data_ptr(), weights.layout):
+                    self._graph.replay()
+                    self._captured = block.data_ptr(), weights.layout  # the same objects compare at once
+                else:
+                    with workspace.own_stream(caller):  # TensorRT would wait for the GPU on the default stream
+                        self._launch(block, weights, as_graph)
+                return {name: buffers[name].clone() for name in self._program.outputs}
 
     def _buffers(self, block: Tensor) -> dict[str, Tensor]:
         if self._runner.keeps_buffers:
@@ -142,10 +139,7 @@ class TensorRtSession:
         return views[self]
 
     def _launch(self, block: Tensor, weights: Binding, as_graph: bool) -> None:
-        if as_graph and self._graph is not None and self._captured == (block.data_ptr(), weights.layout):
-            self._graph.replay()
-            self._captured = block.data_ptr(), weights.layout  # the same objects compare at once
-            return
+        """Runs the steps one by one and, with `as_graph`, captures them for the next call."""
         self._graph = None
         placed = self._placed(weights) | self._buffers(block)
         if self._pool is None:
