@@ -30,8 +30,11 @@ def open_page(webui):
         context.set_default_timeout(PATIENCE_MS)
         context.route(re.compile(r"^https?://(?!127\.0\.0\.1)"), lambda route: route.abort())  # Gradio loads fonts.
 
+        sockets = []
+
         def open_page():
             page = context.new_page()
+            page.on("websocket", lambda socket: sockets.append(socket))
             page.goto(f"http://127.0.0.1:{webui.port}")
             # The page starts with the values of the WebUI's start, and then fetches the present ones.
             manual = page.locator(f'#setting_{settings.PREPARATION} input[value="{settings.MANUAL}"]')
@@ -39,6 +42,11 @@ def open_page(webui):
             return page
 
         yield open_page
+        # Gradio 3 waits for ever on an event whose page has closed, and a later Reload UI would wait with it.
+        context.pages[0].wait_for_timeout(2000)
+        for socket in sockets:
+            if not socket.is_closed():
+                socket.wait_for_event("close", timeout=PATIENCE_MS)
     webui.set(**before)
 
 
