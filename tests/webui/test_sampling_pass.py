@@ -1,6 +1,7 @@
 """What happens around a sampling pass, and what its infotext then says."""
 
 import gc
+import runpy
 import weakref
 from types import SimpleNamespace
 
@@ -8,8 +9,11 @@ import pytest
 import stand_in
 import tiny
 import torch
+from diffusers.models.attention import BasicTransformerBlock
 
 from trt_ext.engines.profile import Profile, Shape
+from trt_ext.hosts.ldm import DenoiserTranslator
+from trt_ext.models.table import CONTROLNET
 from trt_ext.swap import fp8
 from trt_ext.swap.reasons import Reason, Why
 from trt_ext.webui import janitor, settings
@@ -100,6 +104,26 @@ def test_a_failing_pass_leaves_no_hook(host):
     with pytest.raises(ZeroDivisionError):
         infotext(host, lambda: 1 / 0)
     assert "forward" not in vars(host.unet)
+
+
+def test_a_failure_while_attaching_leaves_no_hook_and_the_job_goes_on(host, monkeypatch):
+    broken = SimpleNamespace(module=torch.nn.Identity(), model=CONTROLNET, new_watch=lambda: 1 / 0)
+    monkeypatch.setattr(DenoiserTranslator, "controlnets", lambda translator: [broken])
+    hooked = []
+    assert infotext(host, lambda: (step(host), hooked.append("forward" in vars(host.unet)))) == "PyTorch (modified)"
+    assert hooked == [False]
+
+
+def test_an_extensions_patch_under_a_decorator_is_named_after_its_folder(host, monkeypatch, caplog):
+    host.options[settings.PREPARATION] = settings.WAIT
+    assert infotext(host, lambda: step(host)).startswith("ONNX Runtime")
+    script = host.cache.parent / "extensions" / "sharpen" / "scripts" / "a.py"
+    script.parent.mkdir(parents=True)
+    script.write_text("def patched(own):\n    return lambda *args, **kwargs: 1.001 * own(*args, **kwargs)\n")
+    forward = runpy.run_path(str(script))["patched"](BasicTransformerBlock.forward)
+    monkeypatch.setattr(BasicTransformerBlock, "forward", torch.no_grad()(forward))
+    assert infotext(host, lambda: step(host)) == "PyTorch (modified)"
+    assert "BasicTransformerBlock.forward is replaced by the extension sharpen." in caplog.text
 
 
 def test_step_caching_is_recorded_ends_with_its_pass_and_is_switched_off_by_a_plain_infotext(host, caplog):

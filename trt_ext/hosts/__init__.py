@@ -1,1 +1,1 @@
-"""One adapter for each program that calls a UNet."""
+"""Finds the networks of each program that we speed up, and translates their calls."""

@@ -23,7 +23,7 @@ class FreeU(NamedTuple):
 
 
 class Additions:
-    """A host's adapter fills one in for each call. Its methods raise `Refused` for what the graph cannot take."""
+    """A host's translator fills one in for each call. Its methods raise `Refused` for what the graph cannot take."""
 
     def __init__(self, architecture: Architecture) -> None:
         self.tensors: dict[str, Tensor] = {}
