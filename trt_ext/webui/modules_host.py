@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from modules import call_queue, devices, initialize_util, paths_internal, processing, sd_models, shared
+from modules import call_queue, devices, initialize_util, paths_internal, processing, scripts, sd_models, shared
 
 from ..errors import SettingError
 from ..runtime.overrides import unquote
@@ -113,6 +113,7 @@ def _generate(job: Mapping[str, Any], attributes: Mapping[str, Any]) -> tuple[Im
         p = processing.StableDiffusionProcessingTxt2Img(
             sd_model=shared.sd_model, do_not_save_samples=True, do_not_save_grid=True, **job
         )
+        p.scripts, p.script_args = scripts.ScriptRunner(), []  # No script runs, but reForge needs a runner.
         with closing(p):
             vars(p).update(attributes)
             pictures = processing.process_images(p).images
