@@ -8,6 +8,7 @@ TRT_EXT_WEBUI_LORAS     Likewise two LoRAs, a LoHa (in fp32, or A1111 on a CPU m
 TRT_EXT_WEBUI_DATA      A folder whose `extensions` and `models` it gets too: ADetailer with a detector that finds two
                         faces, Mikubill's ControlNet for A1111, and in models/ControlNet files for SD 1.5 whose names
                         start with control, t2iadapter, ip-adapter and lllite. A test skips where it lacks its own.
+                        Regional Prompter is for a run of its one test: it switches Forge's online LoRAs off.
 
 Random weights need a middle gain. With too little, a feature does not show in the picture; with too much, a second
 pass blows up the first one's rounding, on PyTorch alone too.
