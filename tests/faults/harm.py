@@ -88,8 +88,8 @@ class WebUi(StandIn):
 
     def runner(self):
         """Makes a picture, which must be PyTorch's own to a level in 255, and says what ran it."""
+        plain, _ = self.generate(JOB, {JOB_ENABLED: False})  # first, since the status goes by the latest job
         picture, infotext = self.generate(JOB, {})
-        plain, _ = self.generate(JOB, {JOB_ENABLED: False})
         assert max(abs(ours - theirs) for ours, theirs in zip(picture.tobytes(), plain.tobytes(), strict=True)) <= 1
         return infotext[UNET_KEY]
 
