@@ -26,6 +26,7 @@ from .engines.store import ONNX
 from .engines.toolchain import REFERENCE, Toolchain, chosen_runner
 from .engines.values import as_tensor, check_fits
 from .errors import BindError, EngineError, SaveError
+from .files import remedy
 from .onnx_import.runner import ForeignRunner
 from .runtime.plugins import load_plugins
 
@@ -121,8 +122,7 @@ class Engine:
             checksums.write(Path(self.engine_path))
         except OSError as error:
             raise SaveError(
-                f"The checksum of {self.engine_path} cannot be written ({error.strerror}). "
-                "Free some space there, or check the folder's permissions, and build again."
+                f"The checksum of {self.engine_path} cannot be written ({error.strerror}). {remedy(error)}"
             ) from error
         return 0
 

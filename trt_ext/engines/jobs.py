@@ -6,14 +6,14 @@ import json
 import logging
 import os
 import pickle
+import secrets
 import shutil
 import subprocess
 import sys
-import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any, Protocol
@@ -22,6 +22,7 @@ import numpy as np
 
 from .. import errors
 from ..errors import BuildCancelled, BuildError, SaveError
+from ..files import move, remedy
 
 WORK_PREFIX = ".building-"  # A build's folder is named with this and the start of its engine's name.
 STALL_SECONDS = 4 * 3600  # somebody's ONNX model is one step, which classic TensorRT can take hours over
@@ -73,9 +74,7 @@ def run_build(
     """
     try:
         destination.parent.mkdir(parents=True, exist_ok=True)
-        prefix = f"{WORK_PREFIX}{destination.stem[:12]}-"
-        with tempfile.TemporaryDirectory(prefix=prefix, dir=destination.parent.absolute()) as name:
-            folder = Path(name)
+        with _work_folder(destination) as folder:
             (folder / "recipe").write_bytes(pickle.dumps(recipe))
             levels = {_log.name: _log.getEffectiveLevel(), _tensorrt_log.name: _tensorrt_log.level}
             (folder / "levels").write_text(json.dumps(levels))
@@ -87,14 +86,24 @@ def run_build(
                     shutil.copyfile(kernels, folder / f"{destination.stem}{''.join(kernels.suffixes)}")
             result = _supervise(folder / f"{destination.stem}.engine", control, device)
             for kernels in folder.glob("*.kernels"):
-                kernels.replace(destination.with_name(kernels.name))
-            (folder / f"{destination.stem}.engine").replace(destination)
+                move(kernels, destination.with_name(kernels.name))
+            move(folder / f"{destination.stem}.engine", destination)
             return result
     except OSError as error:
         raise SaveError(
-            f"The engine cannot be written to {destination.parent} ({error.strerror or error}). "
-            "Free some space there, check its permissions, or choose another folder."
+            f"The engine cannot be written to {destination.parent} ({error.strerror or error}). {remedy(error)}"
         ) from error
+
+
+@contextmanager
+def _work_folder(destination: Path) -> Iterator[Path]:
+    """In a denied folder on Windows, `tempfile` would try two billion names: https://bugs.python.org/issue22107."""
+    folder = destination.parent.absolute() / f"{WORK_PREFIX}{destination.stem[:12]}-{secrets.token_hex(4)}"
+    folder.mkdir(mode=0o700)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)  # A file that a scanner still holds must not fail a finished build.
 
 
 def _supervise(path: Path, control: Control, device: int) -> Any:

@@ -19,10 +19,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
 from ..errors import CacheError, LoadError, NewerError, ProfileError, TrtExtError, drop_frames
-from ..files import MALFORMED, clear_drafts, read_json, replacing, sealed, unsealed
+from ..files import MALFORMED, clear_drafts, delete, locked, read_json, remedy, replacing, sealed, unsealed
 from . import checksums
 from .archive import FORMAT, ID, EngineFile, is_our_archive
 from .jobs import WORK_PREFIX, Control
@@ -91,7 +91,7 @@ class Store:
                 beside = [*self._beside(path, _KERNELS), *self._beside(path, _MEASUREMENTS)]
                 beside += [checksums.path_of(path)] if checksums.is_ours(path) else []
                 for file in (path, *beside, path.with_suffix(AUTOMATIC), _record_of(path)):
-                    file.unlink(missing_ok=True)
+                    delete(file)
 
     def sweep(self) -> None:
         """Deletes the hidden files of builds and exports whose process has gone. It never raises."""
@@ -146,29 +146,22 @@ class Store:
         self.files()  # It names the cause if the folder is a file.
         with self._writing():
             self.folder.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(path.with_suffix(".lock"))
-            while not lock.is_locked:
-                control.stop_if_cancelled()
-                with suppress(Timeout):
-                    lock.acquire(timeout=0.2)
-            try:
+            with locked(path.with_suffix(".lock"), control.stop_if_cancelled):
                 if _is_newer(path):
                     raise _newer(path)
                 yield
-            finally:
-                lock.release()
 
     def _publish(self, path: Path, record: Mapping[str, Any]) -> None:
         """Lists an engine that was just built, and drops what was measured on the one that it replaced."""
         try:
             for file in self._beside(path, _MEASUREMENTS):
-                file.unlink(missing_ok=True)
+                delete(file)
             with replacing(_record_of(path)) as draft:
                 draft.write_text(json.dumps(sealed({"format": FORMAT, **record}), indent=1), encoding="utf-8")
         except OSError:
             if not _record_of(path).exists():  # Nothing would ever list it.
                 for file in (path, *self._beside(path, _KERNELS)):
-                    file.unlink(missing_ok=True)
+                    delete(file)
             raise
 
     def _beside(self, path: Path, ending: re.Pattern[str]) -> list[Path]:
@@ -182,8 +175,7 @@ class Store:
         except OSError as error:
             drop_frames(error)
             raise self.folder_error(
-                f"The cache {self.folder} cannot be changed ({error.strerror}). "
-                "Free some space, check its permissions, or name another."
+                f"The cache {self.folder} cannot be changed ({error.strerror}). {remedy(error)}"
             ) from error
 
 

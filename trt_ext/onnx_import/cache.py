@@ -15,6 +15,7 @@ from ..engines.program import Program
 from ..engines.store import ONNX, Store
 from ..engines.toolchain import Toolchain
 from ..errors import LoadError, ReadError, SaveError
+from ..files import delete
 from ..runtime.plugins import plugin_files
 from .ranges import InputProfile
 from .recipe import OnnxRecipe, Options
@@ -94,7 +95,7 @@ class OnnxCache(Store):
             started = time.time()
             result = run_build(OnnxRecipe(source.path, profiles, toolchain.runner, options), path, control, device)
             if source.digest() != content:
-                path.unlink()
+                delete(path)
                 raise ReadError(f"{source.path} changed during the build. Build again once it is written.")
             values = json.loads(json.dumps([profile.values for profile in profiles]))
             program, seconds = Program.from_json(result), round(time.time() - started, 1)

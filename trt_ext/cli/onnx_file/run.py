@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from ...errors import BindError, SaveError
-from ...files import replacing
+from ...files import remedy, replacing
 from ...onnx_import.source import read_source
 from .. import options
 from ..report import Report
@@ -48,4 +48,4 @@ def _save(outputs: engines.Feed, path: Path) -> None:
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
                     np.lib.format.write_array(file, value)
     except OSError as error:
-        raise SaveError(f"{path} cannot be written ({error.strerror}). Free some space, or name another.") from error
+        raise SaveError(f"{path} cannot be written ({error.strerror}). {remedy(error)}") from error
