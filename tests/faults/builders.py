@@ -31,7 +31,9 @@ class Crawls:
 
 class DiesInMidSentence:
     def write(self, path, progress):
-        os.write(sys._getframe(1).f_locals["channel"], b'{"result": {"tens')
+        worker = sys._getframe(1).f_locals
+        worker["lock"].acquire()  # As in a real message, no heartbeat may get into the line.
+        os.write(worker["channel"], b'{"result": {"tens')
         os._exit(9)
 
 
