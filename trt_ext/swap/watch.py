@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Callable, Collection, Iterable
+from functools import partial
 from itertools import chain
 from operator import is_
 from typing import Any, NamedTuple
@@ -237,7 +238,11 @@ def _overrides(module: Module) -> set[str]:
 
 
 def origin_of(function: Any) -> str:
-    return getattr(function, "__module__", None) or type(function).__name__
+    """The module whose code it is. A wrapper takes on the `__module__` of what it wraps, so that would mislead."""
+    while isinstance(function, partial):
+        function = function.func
+    names = getattr(function, "__globals__", {})
+    return names.get("__name__") or getattr(function, "__module__", None) or type(function).__name__
 
 
 def is_original(module: Module, name: str, function: Any) -> bool:

@@ -42,6 +42,8 @@ def trust() -> Trust:
 
 
 def _objection(module: Module) -> str | None:
+    if hooks := getattr(vars(module).get("_diffusers_hook"), "hooks", None):
+        return f"diffusers' {next(iter(hooks)).replace('_', ' ')} hook"
     if _is_lora(module):
         return _lora_objection(module)
     if type(module).__module__.startswith("peft."):

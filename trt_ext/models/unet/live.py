@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from ...errors import ModelError
 from ..architecture import Architecture
 from ..live import Aside, Expected, Live, convolutions, switches
-from . import diffusers_config, naming
+from . import diffusers_config, naming, others
 from .recognise import SUPPORTED, Settings, interface_of, recognise
 
 if TYPE_CHECKING:
@@ -26,6 +26,9 @@ def recognise_module(module: Module, aside: Aside = lambda name: False) -> Live[
         # diffusers leaves these two behind, unused, once fused projections have been unfused.
         if not (aside(name) or name.endswith((".to_qkv.weight", ".to_kv.weight")))
     }
+    for name, weight in module.named_parameters():
+        if name in parameters and not weight.is_floating_point():
+            raise ModelError(f"Its weight {name} is quantised, as {weight.dtype}. {others.UNQUANTISED}")
     plain = {name.replace(".base_layer.", "."): name for name in parameters}  # peft wraps the layers of a LoRA
     keys = {name: name for name in plain}
     if naming.is_diffusers(plain):
