@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import single_files
 import tiny
 import torch
 from safetensors.torch import save_file
@@ -49,6 +50,11 @@ def listing(name):
 
 def real_shapes(config):
     return {f"model.diffusion_model.{key}": list(value.shape) for key, value in weights_of(empty_unet(config)).items()}
+
+
+@pytest.fixture(scope="module")
+def sdxl():
+    return empty_unet(CONFIGS["sdxl"])
 
 
 @needs_layouts
@@ -111,6 +117,93 @@ def test_a_pruned_sdxl_keeps_its_family(tmp_path):
     assert family(checkpoint.architecture) == "sdxl"
     assert checkpoint.architecture == recognise_module(empty_unet(ssd_1b)).architecture
     assert checkpoint.architecture == recognise_module(empty_unet(config_for(checkpoint.architecture))).architecture
+
+
+DISTILLED = {
+    "BK-SDM-Base": ({"layers_per_block": 1}, 579_384_964),
+    "small-sd": ({"layers_per_block": 1, "mid_block_type": None}, 482_346_884),
+    "tiny-sd": (
+        {
+            "layers_per_block": 1,
+            "mid_block_type": None,
+            "block_out_channels": (320, 640, 1280),
+            "down_block_types": (tiny.CROSS_DOWN,) * 3,
+            "up_block_types": (tiny.CROSS_UP,) * 3,
+        },
+        323_384_964,
+    ),
+}
+
+
+@pytest.mark.parametrize(("config", "parameters"), DISTILLED.values(), ids=DISTILLED)
+def test_a_distilled_unet_is_recognised_under_the_block_numbers_of_sd15(config, parameters, tmp_path):
+    module = empty_unet(CONFIGS["sd15"] | config)
+    shapes = {key: list(value.shape) for key, value in single_files.as_converted(module).items()}
+    assert not any(".input_blocks.2." in key for key in shapes)
+    checkpoint = open_checkpoint(tiny.save_listing(tmp_path / "m.safetensors", shapes))
+    assert (family(checkpoint.architecture), checkpoint.parameters) == ("sd1", parameters)
+    assert checkpoint.architecture == recognise_module(module).architecture
+    assert checkpoint.architecture == recognise_module(empty_unet(config_for(checkpoint.architecture))).architecture
+
+
+@pytest.mark.parametrize("block", ["input_blocks.2.", "output_blocks.4.", "input_blocks.4.0.", "output_blocks.0."])
+def test_a_lost_block_is_not_taken_for_distilling(block, tmp_path):
+    shapes = {key: shape for key, shape in real_shapes(CONFIGS["sd15"]).items() if block not in key}
+    with pytest.raises(ModelError, match="do not mirror"):
+        open_checkpoint(tiny.save_listing(tmp_path / "m.safetensors", shapes))
+
+
+@pytest.mark.parametrize(
+    ("markers", "prediction"),
+    [
+        pytest.param((), "unmarked", id="Pony and Illustrious"),
+        pytest.param(("v_pred", "ztsnr"), "v-ztsnr", id="NoobAI v-pred"),
+        pytest.param(("edm_vpred.sigma_max", "edm_vpred.sigma_min"), "edm-v", id="CosXL"),
+        pytest.param(("edm_mean", "edm_std"), "edm", id="Playground 2.5"),
+    ],
+)
+@pytest.mark.parametrize("prefix", ["model.diffusion_model.", ""])
+def test_an_sdxl_fine_tune_shares_the_engines_of_sdxl(markers, prediction, prefix, sdxl, tmp_path, cli):
+    shapes = {prefix + key: list(value.shape) for key, value in weights_of(sdxl).items()}
+    others = {name: [] for name in (*markers, "denoiser.sigmas", "conditioner.embedders.1.model.logit_scale")}
+    _, data = cli("inspect", tiny.save_listing(tmp_path / "m.safetensors", shapes | others))
+    assert (data["family"], data["prediction"], data["parameters"]) == ("sdxl", prediction, 2_567_463_684)
+    assert data["architecture"] == recognise_module(sdxl).architecture.id
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["scaled_fp8"], "quantised"),
+        (["time_embed.0.scale_weight"], "quantised"),
+        (["time_embed.0.weight_scale", "time_embed.0.comfy_quant"], "quantised"),
+        (["time_embed.0.weight.absmax", "time_embed.0.weight.quant_state.bitsandbytes__nf4"], "quantised"),
+        (["time_embed.0.SCB"], "quantised"),
+        (["input_blocks.1.0.time_stack.in_layers.0.weight"], "a video model"),
+        (["label_emb.weight"], "x4 upscaler"),
+        (["encoder_hid_proj.weight"], "Kolors"),
+    ],
+)
+def test_a_unet_of_another_kind_is_refused_with_the_cause(names, message, tmp_path):
+    shapes = {f"model.diffusion_model.{name}": [1] for name in ("input_blocks.0.0.bias", "out.2.bias", *names)}
+    with pytest.raises(ModelError, match=message):
+        open_checkpoint(tiny.save_listing(tmp_path / "m.safetensors", shapes))
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("model.diffusion_model.transformer_blocks.0.img_mod.1.weight", "Qwen-Image"),
+        ("cap_embedder.0.weight", "Lumina"),
+        ("head.modulation", "Wan"),
+        ("model.diffusion_model.blocks.0.weight", "another design"),
+        ("model.diffusion_model.input_blocks.0.0.weight", "no complete Stable Diffusion UNet"),
+    ],
+)
+def test_a_checkpoint_is_not_called_a_vae_for_including_one(name, message, tmp_path):
+    shapes = {name: [1], "first_stage_model.decoder.conv_in.weight": [1]}
+    with pytest.raises(ModelError, match=message):
+        open_checkpoint(tiny.save_listing(tmp_path / "m.safetensors", shapes))
 
 
 @pytest.mark.parametrize(

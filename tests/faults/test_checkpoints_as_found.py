@@ -72,20 +72,20 @@ def test_ema_copies_and_other_extras_are_passed_over(name, tensors, plain, tmp_p
         torch.save({"state_dict": ema | extras | tensors, "global_step": 7}, tmp_path / name)
     else:
         save_file(ema | extras | tensors, tmp_path / name, {"modelspec.thumbnail": "A" * 5_000_000})
-    assert assert_same(tmp_path / name, plain).markers == {"v_pred", "ztsnr"}
+    assert assert_same(tmp_path / name, plain).markers.keys() == {"v_pred", "ztsnr", "edm_vpred.sigma_max"}
 
 
 @pytest.mark.parametrize("prefix", ["", "diffusion_model.", "unet."])
 def test_a_unet_alone(prefix, tensors, plain, tmp_path):
     renamed = {prefix + key.removeprefix(PREFIX): value for key, value in tensors.items()}
-    save_file(renamed | {"v_pred": torch.empty(0)}, tmp_path / "m.safetensors")
+    save_file(renamed | {"v_pred": torch.empty(0), "edm_vpred.sigma_max": torch.ones(())}, tmp_path / "m.safetensors")
     assert_same(tmp_path / "m.safetensors", plain)
 
 
 def test_scaled_fp8_is_refused_and_not_misread(tensors, tmp_path):
     scales = {f"{PREFIX}time_embed.0.scale_weight": torch.ones(1), f"{PREFIX}scaled_fp8": torch.empty(0)}
     save_file(tensors | scales, tmp_path / "m.safetensors")
-    with pytest.raises(ModelError, match=r"tensors that we would ignore, such as scaled_fp8"):
+    with pytest.raises(ModelError, match="is quantised"):
         open_checkpoint(tmp_path / "m.safetensors")
 
 

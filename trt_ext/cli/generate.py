@@ -5,21 +5,20 @@ from __future__ import annotations
 import argparse
 import time
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
 from ..engines.profile import PIXELS_PER_LATENT
 from ..engines.toolchain import REFERENCE, chosen_runner
-from ..errors import ModelError
+from ..errors import ModelError, SettingError
 from ..files import replacing
 from ..hosts.diffusers import accelerate
-from ..models.unet.checkpoint import Checkpoint, open_checkpoint
+from ..models.unet.checkpoint import open_checkpoint
 from ..models.unet.recognise import family
-from ..runtime.extras import require
 from ..swap.step_caching import StepCaching
-from . import options
+from . import options, sampler
+from .pipeline import load_pipeline, own_folder
 from .report import Report
 
 _LABELS = {"tensorrt": "TensorRT", "onnxruntime": "ONNX Runtime (reference)", "pytorch": "PyTorch"}
@@ -45,14 +44,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="run one step in N whole; changes the picture",
     )
     parser.add_argument("--step-caching-range", type=float, nargs=2, default=(0, 1), metavar=("FROM", "TO"))
-    parser.add_argument("--config", metavar="DIR", help="for a single file: its pipeline's configs and tokenizers")
+    parser.add_argument(
+        "--config", metavar="DIR", help="for a single file: its pipeline's configs, and any parts that it lacks"
+    )
+    parser.add_argument("--prediction", choices=sampler.DISCRETE, help="for a model whose markers are missing or wrong")
 
 
 def run(args: argparse.Namespace) -> Report:
     caching = StepCaching(args.step_caching, *args.step_caching_range)
     checkpoint = open_checkpoint(args.model)
     architecture = checkpoint.architecture
-    if architecture.in_channels != architecture.out_channels or family(architecture) == "sdxl-refiner":
+    is_unclip = family(architecture) == "sd2" and architecture.y_channels
+    if architecture.in_channels != architecture.out_channels or family(architecture) == "sdxl-refiner" or is_unclip:
         raise ModelError(f"{args.model} needs a picture to start from. Use `trt_ext.accelerate` on its pipeline.")
     shape = options.shape(args, family(architecture))
     size = {side: getattr(shape, side) * PIXELS_PER_LATENT for side in ("height", "width") if getattr(args, side)}
@@ -61,7 +64,14 @@ def run(args: argparse.Namespace) -> Report:
     output = args.output or _unused_name()
     if output.suffix.lower() != ".png" or output.is_dir() or not output.parent.is_dir():
         raise ModelError(f"The picture cannot be saved as {output}. Give a .png file in a folder that exists.")
-    pipe = _pipeline(checkpoint, args.config)
+    prediction = sampler.prediction_of(checkpoint, args.prediction, bool(args.config or own_folder(checkpoint)))
+    on_gpu = torch.cuda.is_available() and chosen_runner() != REFERENCE
+    pipe = load_pipeline(checkpoint, args.config, torch.float16 if on_gpu else torch.float32)
+    sampler.follow(pipe, checkpoint, prediction)
+    if type(pipe.scheduler).__name__.startswith("EDM") and caching != StepCaching(caching.interval):
+        raise SettingError("An EDM model has no timesteps from 1000 to 0. Leave out --step-caching-range.")
+    if on_gpu:
+        pipe.to("cuda")
     if not size and not pipe.unet.config.sample_size:
         size = dict.fromkeys(("height", "width"), shape.height * PIXELS_PER_LATENT)
     started = time.perf_counter()
@@ -101,11 +111,14 @@ def run(args: argparse.Namespace) -> Report:
             name: getattr(acceleration, name)
             for name in ("runner", "engine", "reason", "engine_calls", "pytorch_calls", "cached_calls")
         },
+        "scheduler": type(pipe.scheduler).__name__,
+        "prediction": prediction.kind if prediction else None,
         "fp8": args.fp8 and not fp8_reason,
         "fp8_reason": fp8_reason,
     }
     ran = f"The UNet ran on {_LABELS[data['runner']]}{' in FP8' * data['fp8']}."
-    sentences = [f"Wrote {output}.", ran, data["reason"]]
+    sampled = prediction and f"It was sampled as {prediction.kind}, according to {prediction.source}."
+    sentences = [f"Wrote {output}.", sampled, ran, data["reason"]]
     if fp8_reason:
         sentences += ["FP8 was not used.", fp8_reason if fp8_reason != data["reason"] else None]
     return Report(data, " ".join(filter(None, sentences)))
@@ -113,31 +126,3 @@ def run(args: argparse.Namespace) -> Report:
 
 def _unused_name() -> Path:
     return next(path for n in range(1, 10**6) if not (path := Path(f"picture-{n}.png")).exists())
-
-
-def _pipeline(checkpoint: Checkpoint, config: str | None) -> Any:
-    diffusers = require("diffusers", "Making a picture")
-    require("transformers", "Making a picture")
-    on_gpu = torch.cuda.is_available() and chosen_runner() != REFERENCE
-    settings: dict[str, Any] = {"torch_dtype": torch.float16 if on_gpu else torch.float32}
-    path, is_xl = checkpoint.path, bool(checkpoint.architecture.y_channels)
-    try:
-        if path.is_dir():
-            plain = any(path.glob("unet/diffusion_pytorch_model[.-][sb0]*"))
-            pipe = diffusers.AutoPipelineForText2Image.from_pretrained(
-                path, variant=None if plain else "fp16", **settings
-            )
-        else:
-            kind = diffusers.StableDiffusionXLPipeline if is_xl else diffusers.StableDiffusionPipeline
-            pipe = kind.from_single_file(str(path), config=config, **settings)
-    except Exception as error:  # diffusers and the hub raise many kinds
-        raise ModelError(
-            f"diffusers cannot make a pipeline of {path} ({' '.join(str(error).split())[:300]}). It needs a text "
-            "encoder and a VAE too and, for a single file, configs from huggingface.co or from --config DIR."
-        ) from error
-    if "v_pred" in checkpoint.markers:  # how fine-tunes say so; diffusers does not read it
-        zero_snr = "ztsnr" in checkpoint.markers
-        pipe.scheduler = diffusers.EulerDiscreteScheduler.from_config(
-            pipe.scheduler.config, prediction_type="v_prediction", rescale_betas_zero_snr=zero_snr
-        )
-    return pipe.to("cuda") if on_gpu else pipe

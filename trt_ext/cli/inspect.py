@@ -23,6 +23,7 @@ def run(args: argparse.Namespace) -> Report:
         "transformer_blocks": sum(layer.depth for layer in architecture.layers),
         "context_channels": architecture.context_channels,
         "y_channels": architecture.y_channels,
+        "prediction": checkpoint.prediction.kind if checkpoint.prediction else "unmarked",
         "architecture": architecture.id,
     }
     lines = [

@@ -38,6 +38,8 @@ _TRAINING_LEFTOVERS = (
 class TensorFile(NamedTuple):
     shapes: dict[str, tuple[int, ...]]
     read: Callable[[str], Tensor]
+    metadata: dict[str, str]
+    is_safetensors: bool
 
 
 def open_tensors(path: Path) -> TensorFile:
@@ -65,6 +67,7 @@ def _open_safetensors(path: Path) -> TensorFile:
         with safe_open(path, framework="numpy") as header:  # needs no torch, and touches no weight
             names = header.keys()
             shapes = {name: tuple(header.get_slice(name).get_shape()) for name in names}
+            metadata = header.metadata() or {}
     except (SafetensorError, OSError) as error:
         raise ModelError(f"{path} is truncated or damaged ({error}). {_AGAIN}") from error
     weights = cache(lambda: safe_open(path, framework="pt"))
@@ -75,7 +78,7 @@ def _open_safetensors(path: Path) -> TensorFile:
         except (SafetensorError, OSError) as error:
             raise ModelError(f"{path} has changed or gone ({error}). Check it, and try again.") from error
 
-    return TensorFile(shapes, read)
+    return TensorFile(shapes, read, metadata, is_safetensors=True)
 
 
 def _open_ckpt(path: Path) -> TensorFile:
@@ -96,7 +99,8 @@ def _open_ckpt(path: Path) -> TensorFile:
         content = content["state_dict"]
     items = content.items() if isinstance(content, dict) else ()
     tensors = {name: value for name, value in items if isinstance(name, str) and isinstance(value, torch.Tensor)}
-    return TensorFile({name: tuple(tensor.shape) for name, tensor in tensors.items()}, tensors.__getitem__)
+    shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+    return TensorFile(shapes, tensors.__getitem__, {}, is_safetensors=False)
 
 
 class _Inert:

@@ -7,30 +7,23 @@ import os
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...errors import ModelError
-from ...files import read_json
 from ..architecture import Architecture
-from ..tensor_files import open_tensors
-from . import diffusers_config, naming
-from .recognise import SUPPORTED, recognise
+from ..tensor_files import TensorFile, open_tensors
+from . import diffusers_config, folder, naming, others
+from .markers import MARKERS, Prediction, marked_prediction
+from .recognise import recognise
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 _PREFIXES = ("model.diffusion_model.", "diffusion_model.", "unet.", "")
-# In order: a LoRA for Flux is a LoRA, and a Flux checkpoint that includes its VAE is Flux.
-_OTHER_MODELS = (
-    (r"lora_(up|down|A|B)\b|\.lora\.|hada_w1|lokr_w1", "a LoRA"),
-    (r"input_hint_block|controlnet_cond_embedding", "a ControlNet"),
-    (r"double_blocks\.|single_transformer_blocks\.", "a Flux model"),
-    (r"joint_blocks\.|\.norm1_context\.", "a Stable Diffusion 3 (SD3) model"),
-    (r"decoder\.conv_in\.", "a VAE"),
-    (r"string_to_param|emb_params|^clip_[gl]$", "a textual inversion embedding"),
-)
-_WEIGHT_FILE = re.compile(r"diffusion_pytorch_model(\.\w+)?(-\d+-of-\d+)?\.(safetensors|bin)")
+# What lies beside a UNet whose names have no prefix. A name without a dot is no layer's.
+_NO_WEIGHT = re.compile(r"[^.]*$|(edm_vpred|denoiser|model_ema|first_stage_model|cond_stage_model|conditioner)\.")
 
 
 @dataclass(frozen=True)
@@ -40,7 +33,9 @@ class Checkpoint:
     shapes: Mapping[str, tuple[int, ...]]  # by LDM key
     read: Callable[[str], Tensor]  # by LDM key
     config: Mapping[str, Any] | None  # diffusers' own, where there is one
-    markers: frozenset[str]  # such as `v_pred`
+    markers: Mapping[str, Callable[[], Tensor]]  # a reader for each, such as `v_pred`
+    prediction: Prediction | None  # None where the checkpoint does not say
+    file: TensorFile  # of a single file, all that it holds; of a folder, the UNet's first file
 
     @property
     def parameters(self) -> int:
@@ -49,17 +44,27 @@ class Checkpoint:
 
 def open_checkpoint(path: Path) -> Checkpoint:
     """Recognises the UNet. Of a safetensors file, only the header is read until a weight is asked for."""
-    files = _weight_files(path) if os.path.isdir(path) else [path]  # noqa: PTH112 (Path's can raise)
-    holders = {name: file for file in map(open_tensors, files) for name in file.shapes}
+    if os.path.isdir(path):  # noqa: PTH112 (Path's can raise)
+        paths = folder.unet_files(path)
+    elif path.name.startswith(folder.STEM) and folder.SHARD.search(path.name):
+        raise ModelError(f"{path} is one shard of a model. Give its folder.")
+    else:
+        paths = [path]
+    files = list(map(open_tensors, paths))
+    holders = {name: file for file in files for name in file.shapes}
     try:
         prefix = _unet_prefix(holders)
-        # A name without a dot, such as `v_pred`, is a marker and no weight.
-        names = [name.removeprefix(prefix) for name in holders if name.startswith(prefix) and "." in name]
-        keys, config, settings = {name: name for name in names}, None, None
+        inside = [name.removeprefix(prefix) for name in holders if name.startswith(prefix)]
+        others.refuse_other_unets(inside)
+        names, config, settings = [name for name in inside if not _NO_WEIGHT.match(name)], None, None
         if naming.is_diffusers(names):
             keys = naming.ldm_keys(names)
-            if _WEIGHT_FILE.fullmatch(files[0].name) and (config := _read_json(files[0].with_name("config.json"))):
+            if paths[0].name.startswith(folder.STEM) and (
+                config := folder.json_object(paths[0].parent / "config.json")
+            ):
                 settings = diffusers_config.settings(config, keys)
+        else:
+            keys = naming.without_gaps(names)
         stored = {key: prefix + name for name, key in keys.items()}
         shapes = {key: holders[name].shapes[name] for key, name in stored.items()}
         architecture = recognise(shapes, settings)
@@ -69,40 +74,22 @@ def open_checkpoint(path: Path) -> Checkpoint:
     def read(key: str) -> Tensor:
         tensor = holders[stored[key]].read(stored[key])
         if not tensor.is_floating_point():
-            raise ModelError(f"{path} stores {key} quantised, as {tensor.dtype}. Give an fp16, bf16 or fp32 version.")
+            raise ModelError(f"{path} stores {key} quantised, as {tensor.dtype}. {others.UNQUANTISED}")
         return tensor.detach()
 
-    return Checkpoint(path, architecture, shapes, read, config, frozenset(name for name in holders if "." not in name))
+    markers: dict[str, Callable[[], Tensor]] = {
+        marker: partial(holders[name].read, name)
+        for marker in MARKERS
+        for name in (prefix + marker, marker)
+        if name in holders
+    }
+    prediction = marked_prediction(paths[0], markers, files[0].metadata)
+    return Checkpoint(path, architecture, shapes, read, config, markers, prediction, files[0])
 
 
 def _unet_prefix(names: Collection[str]) -> str:
     for prefix in _PREFIXES:
         for first, last in (("input_blocks.0.0", "out.2"), ("conv_in", "conv_out")):
-            if f"{prefix}{first}.weight" in names and f"{prefix}{last}.weight" in names:
+            if f"{prefix}{first}.bias" in names and f"{prefix}{last}.bias" in names:  # A quantiser may rename weights.
                 return prefix
-    if not any(name.startswith("model.diffusion_model.output_blocks.") for name in names):
-        for pattern, kind in _OTHER_MODELS:
-            if any(map(re.compile(pattern).search, names)):
-                raise ModelError(f"This is {kind}, not a checkpoint with a UNet that we can run. {SUPPORTED}")
-    raise ModelError(f"There is no complete Stable Diffusion UNet among its {len(names)} tensors. {SUPPORTED}")
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    """The files of one variant of the folder's UNet: safetensors before .bin, the plain one before fp16."""
-    home = folder / "unet" if (folder / "unet").is_dir() else folder
-    variants: dict[tuple[bool, str], list[Path]] = {}
-    for file in sorted(home.iterdir()):
-        if match := _WEIGHT_FILE.fullmatch(file.name):
-            variants.setdefault((match[3] == "bin", match[1] or ""), []).append(file)
-    if variants:
-        return variants[min(variants)]
-    if home is folder and (pipeline := _read_json(folder / "model_index.json").get("_class_name")):
-        raise ModelError(f"{folder} is a {pipeline}, which has no UNet. {SUPPORTED}")
-    raise ModelError(f"{home} has no diffusion_pytorch_model file. Give a diffusers folder or a checkpoint file.")
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(read_json(path)) if path.exists() else {}
-    except (OSError, TypeError, ValueError) as error:
-        raise ModelError(f"{path} is not a readable JSON object ({error}). Mend it or download it again.") from error
+    raise others.no_unet(names)

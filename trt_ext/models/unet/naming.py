@@ -26,6 +26,9 @@ _RES = {
     "conv_shortcut": "skip_connection",
 }
 _MODULE = re.compile(r"(?:mid_block|(?:down|up)_blocks\.\d+)\.\w+\.\d+|\w+_embedding\.\w+|\w+")
+_LAYER = re.compile(r"(input_blocks|output_blocks)\.(\d{1,4})\.(\d{1,4})(\..+)")
+# diffusers' converter leaves these names as they are, since SD 1.5 has no attention there. tiny-sd has.
+_UNCONVERTED = re.compile(r"^up_blocks\.0\.attentions\.(\d)\.")
 
 
 def is_diffusers(names: Collection[str]) -> bool:
@@ -48,6 +51,23 @@ def ldm_keys(names: Collection[str]) -> dict[str, str]:
             rest = re.sub(r"\.(weight|bias)$", r".0.\1", rest)
         keys[name] = modules[module] + rest if module in modules else name
     return keys
+
+
+def without_gaps(names: Collection[str]) -> dict[str, str]:
+    """The key of each LDM name, with blocks and layers numbered straight through.
+
+    diffusers' converter gives a distilled UNet the numbers of SD 1.5, so there are gaps where it has fewer layers, and
+    an upsampler can be alone in a block. A block without a first layer belongs to the one before it.
+    """
+    keys = {name: _UNCONVERTED.sub(r"output_blocks.\1.1.", name) for name in names}
+    matches = {name: match for name, key in keys.items() if (match := _LAYER.fullmatch(key))}
+    old = {name: (match[1], int(match[2]), int(match[3])) for name, match in matches.items()}
+    new, blocks, slot = {}, {"input_blocks": -1, "output_blocks": -1}, 0
+    for side, block, layer in sorted(set(old.values())):
+        blocks[side], slot = (blocks[side], slot + 1) if layer else (blocks[side] + 1, 0)
+        new[side, block, layer] = f"{side}.{blocks[side]}.{slot}"
+    keys |= {name: new[old[name]] + match[4] for name, match in matches.items()}
+    return keys if len(set(keys.values())) == len(keys) else {name: name for name in names}
 
 
 def _modules(present: set[str]) -> dict[str, str]:
