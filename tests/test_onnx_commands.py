@@ -89,7 +89,7 @@ def test_shapes_as_people_type_them(texts, profiles):
         (["build", "absent.onnx"], 3, "does not exist"),
         (["inspect", "net.caffemodel"], 3, "TensorRT 10 dropped its Caffe parser. Convert"),
         (["run", "MODEL", "--input", "x=unknown.onnx", "-o", "o.npz"], 3, "not a .npy file"),
-        (["build", "unknown.onnx"], 4, "node second, operator Frobnicate"),
+        (["build", "unknown.onnx"], 4, "no operator acme.Frobnicate, which the node second needs"),
         (["build", "MODEL"], 5, "x (-1, 8) is dynamic"),
         (["build", "clashing.onnx", "--shape", "a:2", "--shape", "b:3"], 6, "could not build"),
         (["build", "MODEL", *SHAPE, "--cache", __file__], 7, "cannot be written"),

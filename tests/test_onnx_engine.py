@@ -60,7 +60,7 @@ def test_it_is_built_again_only_when_something_changed(model, monkeypatch):
     monkeypatch.setattr(flavour(), "version", "1.7.1.116")
     others.append(build())
     assert len({path for path, _ in (first, *others)}) == 6
-    with pytest.raises(BuildError, match="within workspace limit"):
+    with pytest.raises(BuildError, match=r"within the workspace limit.* Raise the workspace limit"):
         build(workspace=2**20)
 
 

@@ -11,7 +11,7 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -21,7 +21,7 @@ from .engines import checksums
 from .engines.archive import ID, EngineFile, is_replaceable
 from .engines.binding import Binding
 from .engines.loaded import LoadedEngine, open_runner, section
-from .engines.program import Program, Ranges, TensorInfo, TensorSpec
+from .engines.program import Program, TensorInfo, TensorSpec
 from .engines.store import ONNX
 from .engines.toolchain import REFERENCE, Toolchain, chosen_runner
 from .engines.values import as_tensor, check_fits
@@ -29,6 +29,9 @@ from .errors import BindError, EngineError, SaveError
 from .files import remedy
 from .onnx_import.runner import ForeignRunner
 from .runtime.plugins import load_plugins
+
+if TYPE_CHECKING:
+    from .onnx_import.ranges import Given, Sample
 
 __all__ = ["Engine"]
 
@@ -57,8 +60,9 @@ class Engine:
     def from_onnx(
         cls,
         path: _PathLike,
-        input_profile: Ranges | Sequence[Ranges] | None = None,
+        input_profile: Given | Sequence[Given] | None = None,
         *,
+        samples: Sample | Sequence[Sample] | None = None,
         fp16: bool = False,
         workspace: int | None = None,
         enable_refit: bool = False,
@@ -67,7 +71,8 @@ class Engine:
     ) -> Engine:
         """The cached engine for this model, these options and this machine, built first if there is none.
 
-        `input_profile` gives each dynamic input's minimum, optimum and maximum shape; a list gives several profiles.
+        `input_profile` gives the minimum, optimum and maximum of each dynamic axis or input, by its name; a list gives
+        several profiles. What it leaves out spans the inputs in `samples`, the first of which is the optimum.
         `workspace` is in bytes. The engine is loaded at its first use.
         """
         from .engines.jobs import Control  # these import onnx, which running an engine does not need
@@ -75,7 +80,7 @@ class Engine:
         from .onnx_import.recipe import Options, read_for_build
 
         engine, device = cls("", plugins=plugins), _resolve("cuda").index or 0
-        source, profiles = read_for_build(Path(path), input_profile)
+        source, profiles = read_for_build(Path(path), input_profile, samples)
         options, toolchain = Options(fp16, workspace, enable_refit, engine._plugins), Toolchain.current(device=device)
         entry, _ = OnnxCache(cache).build(source, profiles, options, toolchain, Control(), device)
         engine.engine_path, engine._built = entry.path, entry.program
@@ -85,13 +90,14 @@ class Engine:
         self,
         onnx_path: _PathLike,
         fp16: bool = False,
-        input_profile: Ranges | Sequence[Ranges] | None = None,
+        input_profile: Given | Sequence[Given] | None = None,
         enable_refit: bool = False,
         enable_preview: bool = False,
         enable_all_tactics: bool = False,
         timing_cache: _PathLike | None = None,
         update_output_names: Sequence[str] | None = None,
         *,
+        samples: Sample | Sequence[Sample] | None = None,
         workspace: int | None = None,
     ) -> int:
         """Builds `onnx_path` into `engine_path`, in a child process. Returns 0, as NVIDIA's does; a failure raises.
@@ -104,7 +110,7 @@ class Engine:
         from .engines.jobs import Control, run_build
         from .onnx_import.recipe import OnnxRecipe, Options, read_for_build
 
-        source, profiles = read_for_build(Path(onnx_path), input_profile)
+        source, profiles = read_for_build(Path(onnx_path), input_profile, samples)
         if Path(self.engine_path).exists() and any(map(Path(self.engine_path).samefile, source.files)):
             raise SaveError(f"The engine would overwrite its own model {self.engine_path}. Give it another path.")
         if not is_replaceable(Path(self.engine_path)):

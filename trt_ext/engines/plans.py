@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,22 @@ from ..errors import BuildError, LoadError, ParseError, ProfileError
 from ..files import replacing
 from ..runtime.flavours import flavour
 from ..runtime.gpu import Gpu
+from ..runtime.messages import plain
 from . import archive, checksums, turing
 from .program import Ranges
 
 _log = logging.getLogger("trt_ext")
+# The next step after a failure, by a part of its cause. The last row matches any.
+_QUANTISED = {"quantiz": "Use the model's unquantised file."}
+_PARSE_ADVICE = {**_QUANTISED, "": "Export it with other operators or another opset."}
+_BUILD_ADVICE = {
+    "workspace": "Raise the workspace limit, or try smaller ranges.",
+    "memory|alloc": "Try smaller ranges, or free memory.",
+    **_QUANTISED,
+    "an Attention": "Build it with fp16, or export it with an opset below 23.",
+    "profile|dimension|shape|volume": "Check that the inputs' ranges suit the model and each other.",
+    "": "Try smaller ranges, or the other TensorRT. The logger trt_ext.tensorrt has TensorRT's own words.",
+}
 
 
 def build_plan(
@@ -27,20 +40,7 @@ def build_plan(
 ) -> bytes:
     """External weights lie beside `origin`. `adjust` gets the builder, network and config, and adds the profiles."""
     tensorrt = flavour()
-    trt, logger = tensorrt.trt, tensorrt.logger
-    try:
-        builder = trt.Builder(logger)
-    except TypeError as error:  # how the bindings report a null builder
-        raise BuildError(f"TensorRT cannot start its builder{logger.said()}. Run `trt-ext doctor`.") from error
-    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
-    parser = trt.OnnxParser(network, logger)  # owns the weights, so it lives until the build ends
-    parsed = parser.parse(model, str(origin)) if origin else parser.parse(model)
-    if not parsed or not network.num_outputs:
-        causes = [_parser_fault(parser.get_error(index)) for index in range(min(parser.num_errors, 3))]
-        raise ParseError(
-            f"TensorRT cannot read the ONNX model ({'; '.join(causes) or 'it has no output'}). "
-            "Export it with other operators or another opset."
-        )
+    builder, network, _parser = parse(model, origin)  # The parser owns the weights, so it lives until the build ends.
     if tensorrt.target(gpu) == turing.TARGET:
         turing.check_layers(network)
     config = builder.create_builder_config()
@@ -55,10 +55,38 @@ def build_plan(
     cache = tensorrt.use_timing_cache(config, _read_timings(timings)) if timings else None
     plan = builder.build_serialized_network(network, config)
     if plan is None:
-        raise BuildError(f"TensorRT could not build the engine{logger.said()}. Try smaller ranges, or free memory.")
+        said = tensorrt.logger.said()
+        raise BuildError(f"TensorRT could not build the engine{said}. {_advice(said, _BUILD_ADVICE)}")
     if timings and cache is not None:
         _write_timings(timings, cache.serialize())
     return bytes(plan)
+
+
+def new_parser() -> tuple[Any, Any, Any]:
+    """Returns a builder, its empty network, and the parser that fills it."""
+    trt, logger = flavour().trt, flavour().logger
+    logger.said()  # Earlier errors are not this model's.
+    try:
+        builder = trt.Builder(logger)
+    except TypeError as error:  # how the bindings report a null builder
+        raise BuildError(f"TensorRT cannot start its builder{logger.said()}. Run `trt-ext doctor`.") from error
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    return builder, network, trt.OnnxParser(network, logger)
+
+
+def parse(model: bytes, origin: Path | None = None) -> tuple[Any, Any, Any]:
+    """Returns what `new_parser` does, with the model in the network."""
+    builder, network, parser = new_parser()
+    parsed = parser.parse(model, str(origin)) if origin else parser.parse(model)
+    if not parsed or not network.num_outputs:
+        causes = list(dict.fromkeys(_parser_fault(parser.get_error(index)) for index in range(parser.num_errors)))
+        said = "; ".join(causes[:3]) or "it has no output"
+        raise ParseError(f"TensorRT cannot read the ONNX model ({said}). {_advice(said, _PARSE_ADVICE)}")
+    return builder, network, parser
+
+
+def _advice(said: str, table: Mapping[str, str]) -> str:
+    return next(advice for pattern, advice in table.items() if re.search(pattern, said, re.IGNORECASE))
 
 
 def _write_timings(path: Path, timings: bytes) -> None:
@@ -81,7 +109,7 @@ def _read_timings(path: Path) -> bytes:
 
 
 def _parser_fault(error: Any) -> str:
-    cause = "not supported" if error.desc() == "false" else " ".join(error.desc().split())  # it quotes its own assert
+    cause = plain(error.desc())
     if not error.node_operator():
         return cause
     return f"node {error.node_name() or error.node()}, operator {error.node_operator()}: {cause}"

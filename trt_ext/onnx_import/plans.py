@@ -12,6 +12,7 @@ from ..engines.toolchain import TENSORRT
 from ..errors import BuildError, ParseError, ProfileError
 from ..runtime.flavours import flavour
 from ..runtime.gpu import gpu
+from ..runtime.messages import NO_KERNEL
 from ..runtime.plugins import load_plugins
 
 if TYPE_CHECKING:
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
 # The name of a plan that may wait for the GPU as it runs, which a CUDA graph cannot record.
 UNCAPTURABLE = "trt_ext: no CUDA graph"
 _WAITING_LAYERS = {"CONDITION", "NMS", "NON_ZERO", "PLUGIN", "PLUGIN_V2", "PLUGIN_V3", "TRIP_LIMIT"}
-_DATA_DEPENDENT = ("NonMaxSuppression", "NonZero", "RoiAlign")  # TensorRT for RTX 1.6 has none of them
 
 
 def build_foreign_plan(
@@ -34,11 +34,13 @@ def build_foreign_plan(
     timings: Path | None,
 ) -> tuple[bytes, list[TensorSpec]]:
     """The plan, and its tensors in TensorRT's types. `origin` is a file beside the model's external weights."""
-    from .source import nodes  # imports onnx, which running an engine does not need
+    from .source import nodes  # These import onnx, which running an engine does not need.
+    from .support import explain, lacking_operators, refuse_unsigned
 
     trt, every = flavour().trt, nodes(model)
     tensors: list[TensorSpec] = []
     load_plugins(plugins)
+    refuse_unsigned(model, origin)
 
     def adjust(builder: Any, network: Any, config: Any) -> None:
         inputs = list(map(network.get_input, range(network.num_inputs)))
@@ -57,14 +59,11 @@ def build_foreign_plan(
     try:
         return build_plan(model.SerializeToString(), [], gpu(), timings, origin, adjust), tensors
     except BuildError as error:
-        node = next((node for node in every if node.op_type in _DATA_DEPENDENT), None)
-        said = str(error).lower()
-        if node is None or flavour().has_plugins or not ("plugin" in said or "no runners" in said):
+        may_lack = isinstance(error, ParseError) or NO_KERNEL in str(error)
+        if not (may_lack and (lacking := lacking_operators(model))):
             raise
-        raise ParseError(
-            f"{flavour().name} {flavour().version} has no operator {node.op_type}, which the node "
-            f"{node.name or node.output[0]} needs. Use classic TensorRT, or export the model without that step."
-        ) from error
+        # A plugin may provide what seems to be lacking, and the fault then lies elsewhere.
+        raise ParseError(f"{explain(lacking)} {error}" if flavour().has_plugins else explain(lacking)) from error
 
 
 def describe(plan: Any) -> Program:
@@ -93,13 +92,15 @@ def _spec(name: str, role: Role, dtype: Any, shapes: Sequence[Any]) -> TensorSpe
 
 
 def _add_profile(builder: Any, config: Any, inputs: Sequence[Any], given: InputProfile) -> None:
+    from .example import example_of_values
+
     profile = builder.create_optimization_profile()
     for tensor in inputs:
         name, values = tensor.name, given.values.get(tensor.name)
         try:
             if tensor.is_shape_tensor:
                 if values is None:
-                    raise ProfileError(f"The input {name} holds a shape. Give its smallest, usual and largest values.")
+                    raise ProfileError(f"The input {name} holds a shape. {example_of_values(name, tensor.shape)}")
                 profile.set_shape_input(name, *values)
             elif values:
                 raise ProfileError(f"The input {name} has the fixed shape {tuple(tensor.shape)}. Give it no range.")

@@ -12,16 +12,17 @@ import onnx
 
 from ..engines import archive
 from ..engines.jobs import Progress
-from ..engines.program import Program, Ranges, Step, TensorSpec
+from ..engines.program import Program, Step, TensorSpec
 from ..engines.toolchain import REFERENCE
 from ..errors import BuildError, ParseError, UnavailableError
 from ..runtime.extras import require
+from .axes import declare_axes
 from .half import to_half
 from .plans import build_foreign_plan
-from .ranges import InputProfile, check_profiles
+from .ranges import Given, InputProfile, Sample
 from .refit import lift_weights
 from .rewrites import rewrite
-from .signature import check_types, choose_outputs, largest_outputs, outputs_of
+from .signature import check_types, choose_outputs, largest_outputs, outputs_of, profiles_for
 from .source import Source, load_weights, nodes, read_source
 
 
@@ -40,14 +41,16 @@ class Options:
             raise BuildError(f"The workspace limit {self.workspace!r} is invalid. Give a whole number of bytes.")
 
 
-def read_for_build(path: Path, ranges: Ranges | Sequence[Ranges] | None) -> tuple[Source, list[InputProfile]]:
+def read_for_build(
+    path: Path, ranges: Given | Sequence[Given] | None, samples: Sample | Sequence[Sample] | None = None
+) -> tuple[Source, list[InputProfile]]:
     """Refuses what can be refused without starting a build."""
     source = read_source(path)
     check_types(source)
-    return source, check_profiles(ranges, source.inputs)
+    return source, profiles_for(source, ranges, samples)
 
 
-def _inlined(model: onnx.ModelProto) -> onnx.ModelProto:
+def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
     """Writes the model's own functions out, since neither the rewrites nor the fp16 converter look into them."""
     try:
         from onnx.inliner import inline_local_functions
@@ -75,11 +78,12 @@ class OnnxRecipe:
         progress("graph", 0)
         source, origin = read_source(self.model), self.model
         model, inputs = source.model, source.inputs
+        axes = declare_axes(model, inputs, [profile.shapes for profile in self.profiles])
         if self.options.outputs:
             choose_outputs(model, self.options.outputs)
         bounds, outputs = largest_outputs(model, self.profiles), outputs_of(model)
         if model.functions:
-            model = _inlined(model)
+            model = inlined(model)
         if self.options.fp16:
             model = to_half(model, origin)
         rewrite(model, origin)
@@ -96,7 +100,7 @@ class OnnxRecipe:
             piece, tensors = build_foreign_plan(
                 model, origin, self.profiles, self.options.workspace, self.options.plugins, self.timings
             )
-        program = self._program(tensors, held, bounds)
+        program = self._program(tensors, held, bounds, axes)
         if held or self.runner == REFERENCE:
             with archive.writing(path) as file:
                 file.add_piece(piece)
@@ -107,11 +111,17 @@ class OnnxRecipe:
         return asdict(program)
 
     def _program(
-        self, tensors: Sequence[TensorSpec], held: Mapping[str, np.ndarray], bounds: dict[str, tuple[int, ...]]
+        self,
+        tensors: Sequence[TensorSpec],
+        held: Mapping[str, np.ndarray],
+        bounds: dict[str, tuple[int, ...]],
+        axes: Mapping[str, tuple[str, ...]],
     ) -> Program:
         first = self.profiles[0].shapes
         specs = [
-            TensorSpec(spec.name, spec.role, spec.dtype, *first[spec.name]) if spec.role == "input" else spec
+            TensorSpec(spec.name, spec.role, spec.dtype, *first[spec.name], axes[spec.name])
+            if spec.role == "input"
+            else spec
             for spec in tensors
             if spec.name not in held
         ]

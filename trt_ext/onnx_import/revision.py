@@ -5,15 +5,16 @@ from __future__ import annotations
 from onnx import TensorProto
 
 from ..engines import turing
-from ..engines.toolchain import Toolchain
+from ..engines.toolchain import TENSORRT, Toolchain
 from .constants import falsified_constant
 from .editor import PRODUCTS, Editor, operator
 from .gates import gated_products
 from .half import is_worth_converting
 from .norms import half_norm_nodes, norm_nodes
 from .source import Source
+from .support import unsigned_quantiser
 
-LATEST = 2
+LATEST = 3
 _REWRITTEN = {"GatherElements", "GroupNormalization", "InstanceNormalization"}
 
 
@@ -22,7 +23,10 @@ def revision(source: Source, fp16: bool, toolchain: Toolchain) -> int:
 
     Revision 2 keeps written-out norms in fp32, separates gated products, and refuses fp32 products on Turing. It
     also rewrites within branches and loops, and converts no model whose constants fp16 cannot hold.
+    Revision 3 refuses quantising to uint8, which TensorRT took for int8.
     """
+    if toolchain.runner == TENSORRT and unsigned_quantiser(source.model, source.path):
+        return 3
     if source.model.functions:  # They are inlined now, and may hold any of those.
         return 2
     converted = fp16 and is_worth_converting(source.model)

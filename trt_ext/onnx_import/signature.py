@@ -10,8 +10,36 @@ from onnx import ModelProto, ValueInfoProto
 from ..engines.program import ITEM_BYTES, Sizes, TensorSpec
 from ..errors import ParseError
 from .editor import inferred
-from .ranges import InputProfile
-from .source import Source, declared
+from .ranges import Given, InputProfile, Sample, check_profiles
+from .source import Source, declared, nodes
+
+# Which inputs of an operator decide the shape of its result.
+_SIZES = {
+    **dict.fromkeys(("BlackmanWindow", "ConstantOfShape", "HammingWindow", "HannWindow", "Range"), slice(None)),
+    **dict.fromkeys(("Expand", "OneHot", "Pad", "Reshape", "Split", "Tile", "TopK"), slice(1, 2)),
+    **dict.fromkeys(("Resize", "Slice"), slice(1, None)),
+}
+_ON_SIZES = {"Add", "Cast", "Concat", "Div", "Gather", "Identity", "Max", "Min", "Mul", "Neg", "Reshape", "Slice"}
+_ON_SIZES |= {"Split", "Squeeze", "Sub", "Unsqueeze"}
+
+
+def profiles_for(
+    source: Source, given: Given | Sequence[Given] | None, samples: Sample | Sequence[Sample] | None = None
+) -> list[InputProfile]:
+    return check_profiles(given, source.inputs, samples, source.shapeless, _sizing(source.model))
+
+
+def _sizing(model: ModelProto) -> set[str]:
+    """Returns the tensors from whose values a shape is worked out."""
+    every = nodes(model)
+    producers = {name: node for node in every if node.op_type in _ON_SIZES for name in node.output}
+    pending = [name for node in every if node.op_type in _SIZES for name in node.input[_SIZES[node.op_type]]]
+    found = set()
+    while pending:
+        if (name := pending.pop()) not in found:
+            found.add(name)
+            pending += producers[name].input if name in producers else ()
+    return found
 
 
 def outputs_of(model: ModelProto) -> list[TensorSpec]:
@@ -37,8 +65,9 @@ def largest_outputs(model: ModelProto, profiles: Sequence[InputProfile]) -> dict
         for value in fixed.graph.output:
             value.type.tensor_type.ClearField("shape")
         for value in (value for value in fixed.graph.input if value.name in profile.shapes):
-            for dim, size in zip(value.type.tensor_type.shape.dim, profile.shapes[value.name][2], strict=True):
-                dim.dim_value = size
+            value.type.tensor_type.shape.ClearField("dim")
+            for size in profile.shapes[value.name][2]:
+                value.type.tensor_type.shape.dim.add(dim_value=size)
         told = [value for value in inferred(fixed).graph.output if value.type.tensor_type.HasField("shape")]
         found.append({value.name: shape for value in told if -1 not in (shape := declared(value, "output").max)})
     names = [name for name in found[0] if all(name in shapes for shapes in found)]

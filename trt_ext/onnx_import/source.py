@@ -27,9 +27,20 @@ class Source:
 
     @property
     def inputs(self) -> dict[str, TensorSpec]:
-        """With -1 for each dynamic size. Before IR version 4, the weights are listed among the inputs."""
+        """With -1 and its name for each dynamic size. Before IR version 4, weights are listed among the inputs."""
         stored = {tensor.name for tensor in self.model.graph.initializer}
-        return {value.name: declared(value, "input") for value in self.model.graph.input if value.name not in stored}
+        return {
+            value.name: declared(value, "input")._replace(
+                axes=tuple(dim.dim_param for dim in value.type.tensor_type.shape.dim)
+            )
+            for value in self.model.graph.input
+            if value.name not in stored
+        }
+
+    @property
+    def shapeless(self) -> set[str]:
+        """The inputs that do not even declare their number of axes. `inputs` shows them as scalars."""
+        return {value.name for value in self.model.graph.input if not value.type.tensor_type.HasField("shape")}
 
     @property
     def files(self) -> list[Path]:

@@ -9,6 +9,7 @@ from typing import Any
 from ..errors import BuildError, LoadError, UnavailableError
 from .gpu import Gpu
 from .libraries import import_tensorrt
+from .messages import plain
 
 _log = logging.getLogger("trt_ext.tensorrt")
 _LEVELS = {
@@ -130,13 +131,14 @@ def _logger(trt: Any) -> Any:
             level = _LEVELS[severity.name]
             if level >= logging.ERROR:
                 self.errors = [*self.errors[-1:], message.strip()]
-            if not _log.level:  # nobody asked to hear TensorRT, and an exception repeats its errors
+            if not _log.level:  # nobody asked to hear TensorRT, and an exception gives the cause of its errors
                 level = logging.INFO if level >= logging.ERROR else logging.DEBUG
             _log.log(level, message)
 
-        def said(self) -> str:
-            """The latest errors, in brackets, to put into a message."""
+        def said(self, verbatim: bool = False) -> str:
+            """The latest errors, in brackets, to put into a message. The log has them verbatim."""
             errors, self.errors = self.errors, []
+            errors = errors if verbatim else list(dict.fromkeys(map(plain, errors)))
             return f" ({'; '.join(errors)})" if errors else ""
 
     return Logger()

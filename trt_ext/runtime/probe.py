@@ -73,7 +73,7 @@ def _try_tensorrt() -> None:
         try:
             _load_an_engine(tensorrt, device)
         except (TrtExtError, TypeError, RuntimeError) as error:  # pybind11 raises TypeError for a null Builder
-            _tell(refusal=f"{error}{tensorrt.logger.said()}")
+            _tell(refusal=f"{error}{tensorrt.logger.said(verbatim=True)}")
 
 
 def _load_an_engine(tensorrt: Any, device: Gpu) -> None:

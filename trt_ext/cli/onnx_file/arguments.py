@@ -30,7 +30,8 @@ def add_model(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="NAME:MIN:OPT:MAX",
-        help="an input's range, as in x:1x3x8x8:2x3x8x8:4x3x8x8, or NAME:SHAPE; a name given again starts a profile",
+        help="the range of an axis, as in batch:1:2:8, or of an input, as in x:1x3x8:2x3x8:8x3x8; "
+        "NAME:SHAPE gives one size, and a name given again starts a profile",
     )
 
 

@@ -15,9 +15,9 @@ from ...engines.progress_bar import ProgressBar
 from ...engines.toolchain import Toolchain
 from ...errors import BindError, ProfileError
 from ...onnx_import.cache import OnnxCache, OnnxEntry
-from ...onnx_import.ranges import check_profiles
+from ...onnx_import.ranges import fits
 from ...onnx_import.recipe import Options
-from ...onnx_import.signature import check_types
+from ...onnx_import.signature import check_types, profiles_for
 from ...onnx_import.source import Source
 from ..report import table
 from . import arguments
@@ -29,10 +29,9 @@ Feed = dict[str, np.ndarray]
 
 
 def build(args: argparse.Namespace, source: Source, feed: Feed | None = None) -> tuple[OnnxEntry, bool]:
-    """An input without --shape gets the one shape that it has in `feed`."""
+    """An axis that no --shape covers gets the one size that it has in `feed`."""
     check_types(source)
-    fed = {name: [value.shape] * 3 for name, value in (feed or {}).items()}
-    profiles = check_profiles([fed | dict(ranges) for ranges in arguments.ranges(args)], source.inputs)
+    profiles = profiles_for(source, arguments.ranges(args), feed)
     with ProgressBar() as bar:
         return OnnxCache(args.cache).build(source, profiles, _options(args), Toolchain.current(), bar)
 
@@ -104,13 +103,13 @@ def _check_feed(source: Source, feed: Feed) -> None:
         value = feed[name]
         if value.dtype.kind not in ("biuf" if "float" in spec.dtype else "biu"):
             raise BindError(f"The input {name} takes {spec.dtype}, not {value.dtype}. Convert it first.")
-        if value.ndim != len(spec.opt) or any(a not in (-1, b) for a, b in zip(spec.opt, value.shape, strict=True)):
+        if name not in source.shapeless and not fits(value.shape, spec.opt):
             raise BindError(f"The input {name} has shape {shape_text(value.shape)}. Give it {shape_text(spec.opt)}.")
         check_fits(f"The input {name}", as_tensor(name, value), getattr(torch, spec.dtype))
 
 
 def _takes(entry: OnnxEntry, feed: Feed) -> bool:
     with suppress(ProfileError):
-        entry.program.check_shapes({name: value.shape for name, value in feed.items()})
-        return True
+        values = entry.values[entry.program.check_shapes({name: value.shape for name, value in feed.items()})]
+        return all(np.all((low <= feed[name]) & (feed[name] <= high)) for name, (low, _, high) in values.items())
     return False
