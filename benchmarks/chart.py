@@ -12,7 +12,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 _LABELS = {"eager": "PyTorch eager", "cuda-graph": "eager as a CUDA graph", "compile": "torch.compile"}
-_PEER, _OURS = "#9aa0a6", "#2e7d32"
+PEER, OURS = "#9aa0a6", "#2e7d32"
 
 
 def main() -> None:
@@ -27,7 +27,7 @@ def main() -> None:
         bars = axes.barh(
             [_LABELS.get(row["name"], f"engine, {row['name']}") for row in rows],
             [row["step_ms"] for row in rows],
-            color=[_PEER if row["name"] in _LABELS else _OURS for row in rows],
+            color=[PEER if row["name"] in _LABELS else OURS for row in rows],
         )
         axes.bar_label(bars, fmt="%.1f", padding=3)
         axes.set(title=f"{result['family']} at {result['shape']}", xlabel=f"ms a step on {result['gpu']}", xmargin=0.15)

@@ -15,6 +15,7 @@ import subprocess
 import time
 import urllib.request
 from typing import Any
+from urllib.error import HTTPError, URLError
 
 import numpy as np
 from PIL import Image
@@ -24,8 +25,12 @@ _USED_MIB = ["nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,no
 
 def ask(url: str, body: dict[str, Any] | None = None) -> Any:
     data = None if body is None else json.dumps(body).encode()
-    with urllib.request.urlopen(urllib.request.Request(url, data, {"Content-Type": "application/json"})) as answer:
-        return json.load(answer)
+    try:
+        with urllib.request.urlopen(urllib.request.Request(url, data, {"Content-Type": "application/json"})) as answer:
+            return json.load(answer)
+    except URLError as error:
+        said = error.read().decode() if isinstance(error, HTTPError) else error.reason
+        raise SystemExit(f"{url}: {said}\nSee the WebUI's console. It needs --api and the extension.") from None
 
 
 def job_for(checkpoint: str, width: int, height: int, steps: int) -> dict[str, Any]:
@@ -44,6 +49,10 @@ def hires_job(scale: float, steps: int) -> dict[str, Any]:
 
 def runners(answer: dict[str, Any]) -> list[str]:
     return [part for part in json.loads(answer["info"])["infotexts"][0].split(", ") if " runner: " in part]
+
+
+def first_picture(answer: dict[str, Any]) -> Image.Image:
+    return Image.open(io.BytesIO(base64.b64decode(answer["images"][0]))).convert("RGB")
 
 
 def is_building(url: str) -> bool:
@@ -78,7 +87,7 @@ def measure(args: argparse.Namespace, job: dict[str, Any], on: bool, taken: int)
         finally:
             watcher.terminate()
         peak = max(map(int, watcher.communicate()[0].split())) - taken
-    pixels = np.asarray(Image.open(io.BytesIO(base64.b64decode(answer["images"][0]))), dtype=float)
+    pixels = np.asarray(first_picture(answer), dtype=float)
     return {"seconds": statistics.median(seconds), "all": seconds, "peak_mib": peak, "ran": runners(answer)}, pixels
 
 
