@@ -110,15 +110,20 @@ def test_controlnet_residuals_stay_fresh_and_its_end_starts_afresh(caching, unet
 def test_a_cached_step_runs_few_of_the_pieces(reference, tmp_path):
     program = EngineFile(tiny.engine_for(tiny.unet(tiny.SDXL), tmp_path).path).program
     parts = shallow.parts_of(program, "output_blocks.7.0.in_layers.0.weight")
-    assert (len(parts.taking.steps), parts.giving.steps) == (6, program.steps)
+    read = {name for step in parts.taking.steps for name in step.names.values() if name in program.weights}
+    outer = ("time_embed.", "label_emb.", "input_blocks.0.", "input_blocks.1.", "output_blocks.7.", "output_blocks.8.")
+    assert read == {key for key in program.weights if key.startswith((*outer, "out."))}
+    assert parts.giving.steps == program.steps
 
 
 def test_a_cached_step_that_is_wrong_is_never_used(caching, unet, runner, monkeypatch):
     def with_a_wrong_weight(program, weight):
         parts = shallow.parts_of(program, weight)
-        *steps, last = parts.taking.steps
-        names = {local: name.replace("out.0.weight", "out.0.bias") for local, name in last.names.items()}
-        return parts._replace(taking=replace(parts.taking, steps=(*steps, last._replace(names=names))))
+        wrong = {"out.0.weight": "out.0.bias"}
+        steps = (
+            s._replace(names={at: wrong.get(name, name) for at, name in s.names.items()}) for s in parts.taking.steps
+        )
+        return parts._replace(taking=replace(parts.taking, steps=tuple(steps)))
 
     monkeypatch.setattr(execution, "parts_of", with_a_wrong_weight)
     with caching(unet, 2) as swap:

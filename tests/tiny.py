@@ -178,7 +178,8 @@ class LosesTheGateBias(BakesBiasesToo):
     def write(self, path, progress):
         def geglu(self, x, key):
             g, inner = self.g, 4 * self.channels
-            both = layers.linear(g, x, f"{key}.ff.net.0.proj", self.channels, 2 * inner)
+            both = layers.matmul(g, x, g.weight(f"{key}.ff.net.0.proj.weight", 2 * inner, self.channels))
+            both = g.op("Add", both, g.weight(f"{key}.ff.net.0.proj.bias", 2 * inner))
             value, gate = (g.op("Slice", both, g.ints(at), g.ints(at + inner), g.ints(2)) for at in (0, inner))
             return g.op("Mul", value, g.op("Gelu", gate))
 

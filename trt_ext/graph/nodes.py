@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-# The kinds of kernel. An attention's name goes on with its number of heads.
-ATTENTION, PRODUCT, FP8_PRODUCT = "attention", "product", "fp8-product"
+# The kinds of kernel. An attention's name goes on with its heads, and a convolution's with its stride and padding.
+ATTENTION, CONVOLUTION, PRODUCT, FP8_PRODUCT = KERNELS = ("attention", "convolution", "product", "fp8-product")
 
 
 @dataclass(frozen=True)
@@ -20,16 +20,18 @@ class Dim:
 
     axis: str
     halvings: int = 0  # below 0, doublings
+    times: int = 1  # An odd side that was halved is one longer than before once it is doubled.
+    plus: int = 0  # padding
 
     def __str__(self) -> str:
-        if self.halvings < 0:
-            return f"{self.axis}_x{2**-self.halvings}"
-        return f"{self.axis}_{2**self.halvings}" if self.halvings else self.axis
+        scale = f"_x{2**-self.halvings}" if self.halvings < 0 else f"_{2**self.halvings}" * bool(self.halvings)
+        return f"{self.axis}{scale}{f'_times{self.times}' * (self.times > 1)}{f'_plus{self.plus}' * bool(self.plus)}"
 
     def size(self, axes: Mapping[str, int]) -> int:
         if self.axis == "pixels":
             return math.prod(Dim(side, self.halvings).size(axes) for side in ("height", "width"))
-        return math.ceil(axes[self.axis] / 2**self.halvings)  # a stride-2 convolution rounds up
+        halved = math.ceil(axes[self.axis] / 2**self.halvings)  # a stride-2 convolution rounds up
+        return halved * self.times + self.plus
 
 
 Shape = tuple[int | Dim, ...]

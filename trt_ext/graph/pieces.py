@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from .nodes import ATTENTION, FP8_PRODUCT, PRODUCT, Graph, Node
+from .nodes import KERNELS, Graph, Node
 
 
 class Piece(NamedTuple):
@@ -19,7 +19,7 @@ class Piece(NamedTuple):
     kernel: str  # where it is nothing else
 
 
-def cut(graph: Graph, apart: Collection[str] = (ATTENTION, PRODUCT, FP8_PRODUCT)) -> Iterator[Piece]:
+def cut(graph: Graph, apart: Collection[str] = KERNELS) -> Iterator[Piece]:
     """In running order. Each kernel of the kinds `apart` is a piece of its own."""
     kernels = {span: kernel for span, kernel in graph.kernels.items() if kernel.partition(" ")[0] in apart}
     last_read = {name: index for index, node in enumerate(graph.nodes) for name in node.inputs}

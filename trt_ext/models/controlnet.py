@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 
-from ..graph import layers as nn
-from ..graph.maps import BATCH, Map
-from ..graph.nodes import Dim, Graph
+from ..graph import maps
+from ..graph.maps import Map
+from ..graph.nodes import Graph
 from . import features
 from .architecture import Architecture
 from .unet.blocks import Blocks
@@ -23,9 +23,7 @@ def controlnet_graph(architecture: Architecture, dtype: str) -> Graph:
 class _ControlNet(Blocks):
     def forward(self) -> Graph:
         arch, g = self.arch, self.g
-        guide = g.input(GUIDE, (BATCH, arch.base_channels, Dim("height"), Dim("width")))
-        h = self.conv(self.sample, "input_blocks.0.0", arch.in_channels, arch.base_channels)
-        x = self.finish(g.op("Add", h, guide), arch.base_channels, level=0)
+        x = maps.finish(g, maps.add(g, self.first_conv(), maps.enter(g, GUIDE, arch.base_channels, 0).value))
         self.residual(features.skip_residual(0), x, "zero_convs.0.0")
         for index, block in enumerate(arch.encoder, start=1):
             x = self.block(block, x, [])
@@ -34,5 +32,4 @@ class _ControlNet(Blocks):
         return g
 
     def residual(self, name: str, x: Map, key: str) -> None:
-        h = nn.pointwise(self.g, x.value, key, x.channels, x.channels)
-        self.g.output(name, nn.channels_first(self.g, h), x.torch_shape)
+        maps.leave(self.g, name, maps.biased(self.g, maps.pointwise(self.g, x, key, x.channels), key))

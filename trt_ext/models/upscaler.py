@@ -9,7 +9,8 @@ from typing import Any
 
 from ..errors import ModelError
 from ..graph import layers as nn
-from ..graph.maps import Map, finish
+from ..graph import maps
+from ..graph.maps import Map
 from ..graph.nodes import Graph
 from .architecture import Upscaler
 from .interface import interface, require_exactly
@@ -18,7 +19,6 @@ from .live import Aside, Expected, Live, convolutions
 _SLOPE = 0.2  # of RRDBNet's leaky ReLU
 _PIXELS = -3  # the level of a picture
 _GROWTH = 32
-_CONVS_IN_A_PIECE = 8
 
 
 def recognise(module: Any, aside: Aside) -> Live[Upscaler]:
@@ -62,56 +62,51 @@ def _describe(shapes: Mapping[str, tuple[int, ...]], unshuffle: int) -> Upscaler
 def upscaler_graph(upscaler: Upscaler, dtype: str) -> Graph:
     """A tile, after any pixel unshuffle -> the larger tile."""
     g = Graph(dtype)
-    tile = Map("sample", upscaler.in_channels, _PIXELS + upscaler.unshuffles)
-    g.input(tile.value, tile.torch_shape)
-    h = (_rrdbnet if upscaler.kind == "rrdb" else _compact)(g, upscaler, tile)
-    g.output("result", h, Map(h, upscaler.out_channels, tile.level - upscaler.doublings).torch_shape)
+    tile = maps.finish(g, maps.enter(g, "sample", upscaler.in_channels, _PIXELS + upscaler.unshuffles))
+    (_rrdbnet if upscaler.kind == "rrdb" else _compact)(g, upscaler, tile)
     return g
 
 
-def _rrdbnet(g: Graph, upscaler: Upscaler, tile: Map) -> str:
+def _rrdbnet(g: Graph, upscaler: Upscaler, tile: Map) -> None:
     width = upscaler.width
 
-    def leaky_conv(h: str, key: str, inputs: int, outputs: int) -> str:
-        return g.op("LeakyRelu", _conv(g, h, key, inputs, outputs), alpha=_SLOPE)
+    def leaky_conv(x: Map, key: str, channels: int) -> Map:
+        x = _conv(g, x, key, channels)
+        return x.holding(g.op("LeakyRelu", x.value, alpha=_SLOPE))
 
-    def blend(h: str, shortcut: str) -> str:
-        return g.op("Add", g.op("Mul", h, g.constant(0.2)), shortcut)
+    def blend(h: Map, shortcut: Map) -> Map:
+        return maps.add(g, maps.scale(g, h, 0.2), shortcut.value)
 
-    def dense(x: str, key: str) -> str:
+    def dense(x: Map, key: str) -> Map:
         h = x
         for index in range(4):
-            grown = leaky_conv(h, f"{key}.conv{index + 1}.0", width + index * _GROWTH, _GROWTH)
-            h = g.op("Concat", h, grown, axis=1)
-        return blend(_conv(g, h, f"{key}.conv5.0", width + 4 * _GROWTH, width), x)
+            h = maps.joined(g, h, leaky_conv(h, f"{key}.conv{index + 1}.0", _GROWTH))
+        return blend(_conv(g, h, f"{key}.conv5.0", width), x)
 
-    x = first = finish(g, _conv(g, tile.value, "model.0", tile.channels, width), width, tile.level)
+    x = first = maps.finish(g, _conv(g, tile, "model.0", width))
     for block in range(upscaler.blocks):
-        h = shortcut = nn.channels_first(g, x.value)
+        h = x
         for index in (1, 2, 3):
             h = dense(h, f"model.1.sub.{block}.RDB{index}")
-        x = finish(g, blend(h, shortcut), width, x.level)
-    h = _conv(g, nn.channels_first(g, x.value), f"model.1.sub.{upscaler.blocks}", width, width)
-    h = g.op("Add", nn.channels_first(g, first.value), h)
+        x = maps.finish(g, blend(h, x))
+    x = maps.add(g, _conv(g, x, f"model.1.sub.{upscaler.blocks}", width), first.value)
     for index in range(upscaler.doublings):
-        h = leaky_conv(nn.double(g, h), f"model.{3 + 3 * index}", width, width)
-    h = leaky_conv(h, f"model.{2 + 3 * upscaler.doublings}", width, width)
-    return _conv(g, h, f"model.{4 + 3 * upscaler.doublings}", width, upscaler.out_channels)
+        x = leaky_conv(maps.doubled(g, x), f"model.{3 + 3 * index}", width)
+    x = leaky_conv(x, f"model.{2 + 3 * upscaler.doublings}", width)
+    maps.leave(g, "result", _conv(g, x, f"model.{4 + 3 * upscaler.doublings}", upscaler.out_channels))
 
 
-def _compact(g: Graph, upscaler: Upscaler, tile: Map) -> str:
-    h, channels, scale = tile.value, tile.channels, 2**upscaler.doublings
+def _compact(g: Graph, upscaler: Upscaler, tile: Map) -> None:
+    x, scale = tile, 2**upscaler.doublings
     for index in range(upscaler.blocks):
-        h, channels = _conv(g, h, f"body.{2 * index}", channels, upscaler.width), upscaler.width
-        slopes = g.op("Reshape", g.weight(f"body.{2 * index + 1}.weight", channels), g.ints(1, -1, 1, 1))
-        h = g.op("PRelu", h, slopes)
-        if index % _CONVS_IN_A_PIECE == 0:
-            h = nn.channels_first(g, finish(g, h, channels, tile.level).value)
-    h, base = _conv(g, h, f"body.{2 * upscaler.blocks}", channels, tile.channels * scale**2), tile.value
+        x = _conv(g, x, f"body.{2 * index}", upscaler.width)
+        x = x.holding(g.op("PRelu", x.value, g.weight(f"body.{2 * index + 1}.weight", x.channels)))
+    h = nn.channels_first(g, _conv(g, x, f"body.{2 * upscaler.blocks}", tile.channels * scale**2).value)
     for _ in range(upscaler.doublings):
-        base = nn.double(g, base)
-    return g.op("Add", g.op("DepthToSpace", h, blocksize=scale, mode="CRD") if scale > 1 else h, base)
+        tile = maps.doubled(g, tile)
+    h = g.op("DepthToSpace", h, blocksize=scale, mode="CRD") if scale > 1 else h
+    g.output("result", g.op("Add", h, nn.channels_first(g, tile.value)), tile.torch_shape)
 
 
-def _conv(g: Graph, h: str, key: str, inputs: int, outputs: int) -> str:
-    return nn.conv(g, h, key, inputs, outputs, 3, 1, circular=False)
+def _conv(g: Graph, x: Map, key: str, channels: int) -> Map:
+    return maps.biased(g, maps.conv(g, x, key, channels), key)

@@ -12,8 +12,8 @@ from itertools import count, takewhile
 from typing import Any
 
 from ..errors import ModelError
-from ..graph import layers as nn
-from ..graph.maps import BATCH, Map, finish
+from ..graph import maps
+from ..graph.maps import Map
 from ..graph.nodes import Graph
 from .architecture import Vae
 from .interface import Writer, interface, require_exactly
@@ -100,33 +100,32 @@ def _describe(network: str, shapes: Mapping[str, tuple[int, ...]], groups: int, 
 def decoder_graph(vae: Vae, dtype: str) -> Graph:
     """The middle's output times `SCALE` -> the picture."""
     half = _Half(vae, g := Graph(dtype))
-    x = Map("sample", vae.in_channels, 0)
-    x = finish(g, g.input(x.value, x.torch_shape), x.channels, x.level)
+    x = maps.finish(g, maps.enter(g, "sample", vae.in_channels, 0))
     for level in reversed(range(LEVELS)):
         x = half.stage(x, f"up.{level}", vae.widths[level])
         if level:
-            h = nn.double(g, nn.channels_first(g, x.value))
-            x = finish(g, half.conv(h, f"up.{level}.upsample.conv", x.channels, x.channels), x.channels, x.level - 1)
-    h = half.norm_silu(x, "norm_out")
-    h = nn.conv(g, h, "conv_out", x.channels, vae.out_channels, 3, 1, vae.features.circular)
-    g.output("result", h, Map("", vae.out_channels, x.level).torch_shape)
+            x = maps.finish(g, half.conv(maps.doubled(g, x), f"up.{level}.upsample.conv", x.channels))
+    x = maps.conv(g, half.norm_silu(x, "norm_out"), "conv_out", vae.out_channels, circular=vae.features.circular)
+    maps.leave(g, "result", maps.biased(g, x, "conv_out"))
     return g
 
 
 def encoder_graph(vae: Vae, dtype: str) -> Graph:
     """The picture -> the middle's input times `SCALE`."""
-    half, x = _Half(vae, g := Graph(dtype)), Map("sample", vae.in_channels, 1 - LEVELS)
-    h = half.conv(half.scaled(g.input(x.value, x.torch_shape)), "conv_in", x.channels, vae.widths[0])
-    x = finish(g, h, vae.widths[0], x.level)
+    half = _Half(vae, g := Graph(dtype))
+    x = maps.scale(g, maps.enter(g, "sample", vae.in_channels, 1 - LEVELS), SCALE)
+    x = maps.finish(g, half.conv(x, "conv_in", vae.widths[0]))
     for level in range(LEVELS):
         x = half.stage(x, f"down.{level}", vae.widths[level])
         if level < LEVELS - 1:
             x = half.halve(x, f"down.{level}.downsample.conv")
-    g.output("result", nn.channels_first(g, x.value), x.torch_shape)
+    maps.leave(g, "result", x)
     return g
 
 
 class _Half:
+    """Its maps are all scaled by `SCALE`, but for the results of `norm_silu`."""
+
     def __init__(self, vae: Vae, g: Graph) -> None:
         self.vae, self.g = vae, g
 
@@ -136,39 +135,24 @@ class _Half:
         return x
 
     def res(self, x: Map, key: str, channels: int) -> Map:
-        h = self.conv(self.scaled(self.norm_silu(x, f"{key}.norm1")), f"{key}.conv1", x.channels, channels)
-        h = self.norm_silu(Map(nn.channels_last(self.g, h), channels, x.level), f"{key}.norm2")
-        h = self.conv(self.scaled(h), f"{key}.conv2", channels, channels)
-        shortcut = nn.channels_first(self.g, x.value)
+        g, circular = self.g, self.vae.features.circular
+        h = maps.scale(g, self.norm_silu(x, f"{key}.norm1"), SCALE)
+        h = maps.conv(g, h, f"{key}.conv1", channels, circular=circular)
+        bias = g.op("Mul", g.cast(g.weight(f"{key}.conv1.bias", channels), "float32"), g.constant(SCALE, "float32"))
+        h = self.norm_silu(h, f"{key}.norm2", offset=g.op("Reshape", bias, g.ints(1, 1, 1, -1)))
+        h = maps.conv(g, maps.scale(g, h, SCALE), f"{key}.conv2", channels, circular=circular)
         if channels != x.channels:
-            shortcut = self.conv(shortcut, f"{key}.nin_shortcut", x.channels, channels, size=1)
-        return finish(self.g, self.g.op("Add", shortcut, h), channels, x.level)
+            x = maps.biased(g, maps.pointwise(g, x, f"{key}.nin_shortcut", channels), f"{key}.nin_shortcut", SCALE)
+        return maps.finish(g, maps.add(g, maps.biased(g, h, f"{key}.conv2", SCALE), x.value))
 
     def halve(self, x: Map, key: str) -> Map:
         """Pads with zeros on two sides only, also under tiling."""
-        g, channels = self.g, x.channels
-        weight, bias = g.weight(f"{key}.weight", channels, channels, 3, 3), g.weight(f"{key}.bias", channels)
-        geometry = {"kernel_shape": [3, 3], "pads": [0, 0, 1, 1], "strides": [2, 2]}
-        h = g.op("Conv", nn.channels_first(g, x.value), weight, self.scaled(bias), **geometry)
-        return finish(g, h, channels, x.level + 1)
+        x = maps.conv(self.g, maps.padded(self.g, x, 0, 1, "constant"), key, x.channels, stride=2)
+        return maps.finish(self.g, maps.biased(self.g, x, key, SCALE))
 
-    def conv(self, h: str, key: str, inputs: int, outputs: int, size: int = 3) -> str:
-        """From a scaled map to a scaled map."""
-        return nn.conv(self.g, h, key, inputs, outputs, size, 1, self.vae.features.circular, bias_scale=SCALE)
+    def conv(self, x: Map, key: str, channels: int) -> Map:
+        x = maps.conv(self.g, x, key, channels, circular=self.vae.features.circular)
+        return maps.biased(self.g, x, key, SCALE)
 
-    def norm_silu(self, x: Map, key: str) -> str:
-        """From a scaled map to a channels-first one at its true values.
-
-        TensorRT's own group norm would ignore the scaled epsilon. Without the cut, it would work out a channel's
-        factor and shift again for each pixel.
-        """
-        g, vae = self.g, self.vae
-        g.keep(x.value, x.shape)
-        parts = nn.group_norm_terms(g, x.value, key, x.channels, vae.groups, vae.epsilon * SCALE**2)
-        factor, shift = (g.keep(part, (BATCH, 1, 1, x.channels), "float32") for part in parts)
-        g.end_piece()
-        h = g.cast(g.op("Add", g.op("Mul", g.cast(x.value, "float32"), factor), shift), g.dtype)
-        return nn.channels_first(g, nn.silu(g, h))
-
-    def scaled(self, h: str) -> str:
-        return self.g.op("Mul", h, self.g.constant(SCALE))
+    def norm_silu(self, x: Map, key: str, offset: str | None = None) -> Map:
+        return maps.group_norm(self.g, x, key, self.vae.groups, self.vae.epsilon * SCALE**2, offset=offset)

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from ...graph import layers as nn
-from ...graph.maps import BATCH, Map, finish
+from ...graph import maps
+from ...graph.maps import BATCH, Map
 from ...graph.nodes import Dim, Graph
 from ..architecture import Architecture, Block, Layer
 from .transformer import Transformer
@@ -16,7 +15,7 @@ class Blocks:
 
     def __init__(self, architecture: Architecture, g: Graph) -> None:
         self.arch, self.g = architecture, g
-        self.sample = g.input("sample", (BATCH, architecture.in_channels, Dim("height"), Dim("width")))
+        g.input("sample", Map("", architecture.in_channels, 0).torch_shape)
         timesteps = g.input("timesteps", (BATCH,), "float32")
         if architecture.context_channels:
             self.context = g.input("encoder_hidden_states", (BATCH, Dim("tokens"), architecture.context_channels))
@@ -26,15 +25,23 @@ class Blocks:
     def embed(self, timesteps: str) -> str:
         arch, g = self.arch, self.g
 
+        def linear(x: str, key: str, channels: int) -> str:
+            x = nn.product(g, x, (BATCH,), g.weight(f"{key}.weight", arch.time_channels, channels))
+            return g.op("Add", x, g.weight(f"{key}.bias", arch.time_channels))
+
         def mlp(x: str, key: str, channels: int) -> str:
-            x = nn.silu(g, nn.linear(g, x, f"{key}.0", channels, arch.time_channels))
-            return nn.linear(g, x, f"{key}.2", arch.time_channels, arch.time_channels)
+            return linear(nn.silu(g, linear(x, f"{key}.0", channels)), f"{key}.2", arch.time_channels)
 
         embedding = mlp(nn.sinusoids(g, timesteps, arch.base_channels), "time_embed", arch.base_channels)
         if arch.y_channels:
             y = g.input("y", (BATCH, arch.y_channels))
+            g.keep(embedding, (BATCH, arch.time_channels))
             embedding = g.op("Add", embedding, mlp(y, "label_emb.0", arch.y_channels))
         return g.cut(nn.silu(g, embedding), (BATCH, arch.time_channels))  # every user starts with this SiLU
+
+    def first_conv(self) -> Map:
+        x, key = Map(nn.channels_last(self.g, "sample"), self.arch.in_channels, 0), "input_blocks.0.0"
+        return maps.biased(self.g, self.conv(x, key, self.arch.base_channels), key)
 
     def block(self, block: Block, x: Map, skips: list[Map]) -> Map:
         for layer in block:
@@ -50,46 +57,47 @@ class Blocks:
 
     def res(self, layer: Layer, x: Map) -> Map:
         g, key, channels = self.g, layer.key, layer.channels
-        shortcut = nn.channels_first(g, x.value)
-        h = self.norm_silu(shortcut, f"{key}.in_layers.0", x.channels)
-        h = self.conv(h, f"{key}.in_layers.2", x.channels, channels)
-        time = nn.linear(g, self.embedding, f"{key}.emb_layers.1", self.arch.time_channels, channels)
-        h = g.op("Add", h, g.op("Unsqueeze", time, g.ints(2, 3)))
-        h = self.conv(self.norm_silu(h, f"{key}.out_layers.0", channels), f"{key}.out_layers.3", channels, channels)
+        h = self.conv(self.norm_silu(x, f"{key}.in_layers.0"), f"{key}.in_layers.2", channels)
+        h = self.norm_silu(h, f"{key}.out_layers.0", self.time_and_bias(key, channels))
+        h = self.conv(h, f"{key}.out_layers.3", channels)
         if channels != x.channels:
-            shortcut = self.conv(shortcut, f"{key}.skip_connection", x.channels, channels, size=1)
-        return self.finish(g.op("Add", shortcut, h), channels, x.level)
+            x = maps.biased(g, maps.pointwise(g, x, f"{key}.skip_connection", channels), f"{key}.skip_connection")
+        return maps.finish(g, maps.add(g, maps.biased(g, h, f"{key}.out_layers.3"), x.value))
+
+    def time_and_bias(self, key: str, channels: int) -> str:
+        """What a residual block adds to its first convolution. The norm takes it in, which spares a pass."""
+        g = self.g
+        weight = g.weight(f"{key}.emb_layers.1.weight", channels, self.arch.time_channels)
+        total = g.cast(nn.product(g, self.embedding, (BATCH,), weight), "float32")
+        for name in ("emb_layers.1", "in_layers.2"):
+            total = g.op("Add", total, g.cast(g.weight(f"{key}.{name}.bias", channels), "float32"))
+        return g.op("Unsqueeze", total, g.ints(1, 2))
 
     def transformer(self, layer: Layer, x: Map) -> Map:
         g, transformer = self.g, Transformer(self.g, self.arch, layer, Dim("pixels", x.level))
-        h = nn.group_norm(g, nn.channels_first(g, x.value), f"{layer.key}.norm", x.channels, self.arch.groups, 1e-6)
-        h = transformer.project(g.op("Reshape", nn.channels_last(g, h), g.ints(0, -1, x.channels)), "proj_in")
+        h = maps.group_norm(g, x, f"{layer.key}.norm", self.arch.groups, 1e-6, silu=False).value
+        h = transformer.project(g.op("Reshape", h, g.ints(0, -1, x.channels)), "proj_in")
         for index in range(layer.depth):
             key = f"{layer.key}.transformer_blocks.{index}"
             h = transformer.block(h, key, self.context, self.image_prompts.get(key, ()))
         h = g.op("Reshape", transformer.project(h, "proj_out"), g.op("Shape", x.value))
-        return replace(x, value=g.cut(g.op("Add", h, x.value), x.shape))
+        return maps.finish(g, maps.add(g, x, h))
 
     def down(self, layer: Layer, x: Map) -> Map:
-        h = self.conv(nn.channels_first(self.g, x.value), f"{layer.key}.op", x.channels, x.channels, stride=2)
-        return self.finish(h, x.channels, x.level + 1)
+        key = f"{layer.key}.op"
+        return maps.finish(self.g, maps.biased(self.g, self.conv(x, key, x.channels, stride=2), key))
 
     def up(self, layer: Layer, x: Map, like: Map) -> Map:
         """Grows to the size of the next skip, which is one short of double where that size is odd."""
         g, key = self.g, f"{layer.key}.conv"
-        h = nn.double(g, nn.channels_first(g, x.value))
-        size = g.op("Slice", g.op("Shape", like.value), g.ints(1), g.ints(3))
         if self.arch.trims_after_conv:
-            h = nn.trim(g, self.conv(h, key, x.channels, x.channels), size)
+            x = maps.trimmed(g, self.conv(maps.doubled(g, x), key, x.channels), like)
         else:
-            h = self.conv(nn.trim(g, h, size), key, x.channels, x.channels)
-        return self.finish(h, x.channels, like.level)
+            x = self.conv(maps.trimmed(g, maps.doubled(g, x), like), key, x.channels)
+        return maps.finish(g, maps.biased(g, x, key))
 
-    def conv(self, h: str, key: str, inputs: int, outputs: int, size: int = 3, stride: int = 1) -> str:
-        return nn.conv(self.g, h, key, inputs, outputs, size, stride, self.arch.features.circular)
+    def conv(self, x: Map, key: str, channels: int, stride: int = 1) -> Map:
+        return maps.conv(self.g, x, key, channels, stride, self.arch.features.circular)
 
-    def norm_silu(self, h: str, key: str, channels: int) -> str:
-        return nn.silu(self.g, nn.group_norm(self.g, h, key, channels, self.arch.groups, self.arch.epsilon))
-
-    def finish(self, h: str, channels: int, level: int) -> Map:
-        return finish(self.g, h, channels, level)
+    def norm_silu(self, x: Map, key: str, offset: str | None = None) -> Map:
+        return maps.group_norm(self.g, x, key, self.arch.groups, self.arch.epsilon, offset=offset)

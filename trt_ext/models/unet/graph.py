@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from ...graph import layers as nn
+from ...graph import maps
 from ...graph.maps import BATCH, Map
-from ...graph.nodes import Dim, Graph
+from ...graph.nodes import Graph
 from .. import features
 from ..architecture import Architecture
 from . import freeu
@@ -30,8 +29,7 @@ class _UNet(Blocks):
         if arch.features.perturbed:
             g.input(features.PERTURBED, (BATCH, 1, 1))
         strengths = self.unpack_freeu()
-        h = self.conv(self.sample, "input_blocks.0.0", arch.in_channels, arch.base_channels)
-        x = self.steer(self.finish(h, arch.base_channels, level=0), features.encoder_residual(0))
+        x = self.steer(maps.finish(g, self.first_conv()), features.encoder_residual(0))
         skips = [x]
         for block in arch.encoder:
             x = self.steer(self.block(block, x, skips), features.encoder_residual(len(skips)))
@@ -41,32 +39,27 @@ class _UNet(Blocks):
             skip = self.add_residual(skips.pop(), features.skip_residual(len(skips)))
             if index in strengths:
                 x, skip = self.freeu(x, skip, strengths[index])
-            x = Map(g.op("Concat", x.value, skip.value, axis=3), x.channels + skip.channels, x.level)
-            x = self.block(block, x, skips)
-        h = self.norm_silu(nn.channels_first(g, x.value), "out.0", x.channels)
-        h = self.conv(h, "out.2", x.channels, arch.out_channels)
-        g.output("latent", h, (BATCH, arch.out_channels, Dim("height"), Dim("width")))
+            x = self.block(block, maps.joined(g, x, skip), skips)
+        x = self.conv(self.norm_silu(x, "out.0"), "out.2", arch.out_channels)
+        maps.leave(g, "latent", maps.biased(g, x, "out.2"))
         return g
 
     def add_residual(self, x: Map, name: str) -> Map:
         if name not in self.arch.features.residuals:
             return x
-        residual = nn.channels_last(self.g, self.g.input(name, x.torch_shape))
-        return replace(x, value=self.g.op("Add", x.value, residual))
+        return maps.add(self.g, x, maps.enter(self.g, name, x.channels, x.level).value)
 
     def steer(self, x: Map, name: str) -> Map:
         """Adds a residual in a piece of its own, since more than the next piece may use the sum."""
         steered = self.add_residual(x, name)
-        if steered is not x:
-            self.g.cut(steered.value, x.shape)
-        return steered
+        return x if steered is x else maps.finish(self.g, steered)
 
     def freeu(self, x: Map, skip: Map, strengths: str) -> tuple[Map, Map]:
         g = self.g
         evenly, by_brightness, of_skip = (nn.part(g, strengths, 3, index, 1) for index in range(3))
         boosted = g.keep(freeu.boost(g, x.value, x.channels, evenly, by_brightness), x.shape)
         filtered = g.cut(freeu.filter_skip(g, skip.value, of_skip), skip.shape)
-        return replace(x, value=boosted), replace(skip, value=filtered)
+        return x.holding(boosted), skip.holding(filtered)
 
     def unpack_freeu(self) -> dict[int, str]:
         """By output block. Taking one input apart here lets the pieces that use the parts be equal."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ...graph import layers as nn
-from ...graph.nodes import ATTENTION, FP8_PRODUCT, PRODUCT, Dim, Graph, Shape
+from ...graph.nodes import ATTENTION, FP8_PRODUCT, Dim, Graph, Shape
 from ..architecture import Architecture, Layer
 from ..features import PERTURBED
 from . import fp8
@@ -70,16 +70,12 @@ class Transformer:
         for key in keys:
             weight = g.weight(key, outputs, inputs, dtype=fp8.stored_as(g.dtype))
             with g.kernel(FP8_PRODUCT):
-                result = nn.product(g, fp8.widened(g, x), fp8.widened(g, weight))
+                result = nn.matmul(g, fp8.widened(g, x), fp8.widened(g, weight))
             results.append(g.keep(result, self.shape(outputs)))
         return results
 
     def product(self, x: str, weight: str, length: Dim | None = None) -> str:
-        g, (outputs, inputs, *window) = self.g, self.g.types[weight].sizes({})
-        g.keep(x, self.shape(inputs, length))
-        with g.kernel(PRODUCT):
-            result = nn.product(g, x, g.op("Reshape", weight, g.ints(outputs, inputs)) if window else weight)
-        return g.keep(result, self.shape(outputs, length))
+        return nn.product(self.g, x, self.shape(length=length)[:-1], weight)
 
     def attention(self, q: str, k: str, v: str) -> str:
         with self.g.kernel(f"{ATTENTION} {self.layer.heads}"):
