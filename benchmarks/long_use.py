@@ -63,8 +63,7 @@ def main() -> None:
     checkpoint, (device, dtype) = open_checkpoint(args.checkpoint), placement(toolchain.runner, "This benchmark")
     unet, side, cache = load_unet(checkpoint, device, dtype), args.size // 8, EngineCache()
     shape = Shape(2, side, side, 77)
-    for profile in (Profile.default(family(checkpoint.architecture)), Profile.for_size(shape)):
-        cache.build(checkpoint.architecture, profile, toolchain)
+    cache.build(checkpoint.architecture, Profile.default(family(checkpoint.architecture)), toolchain)
     sizes: dict[str, Sequence[int]] = {"height": range(side, side * 3 // 2, 3), "batch": (1, 2), "tokens": (77, 154)}
     for height, batch, tokens in product(*sizes.values()):  # PyTorch's own kernels take memory too
         Inputs.random(unet, Shape(batch, height, side, tokens)).through(unet)

@@ -19,11 +19,13 @@ from trt_ext.cli.pytorch import placement
 from trt_ext.engines.cache import EngineCache, Entry
 from trt_ext.engines.profile import Profile
 from trt_ext.engines.toolchain import Toolchain
+from trt_ext.engines.torch_kernels import HostAttention
 from trt_ext.hosts.diffusers.rules import rules_for
 from trt_ext.hosts.pictures import PictureTranslator
 from trt_ext.models.table import MODELS
+from trt_ext.models.unet.recognise import family
 from trt_ext.runtime.gpu import gpu
-from trt_ext.swap.check import error_of
+from trt_ext.swap.comparison import error_of
 from trt_ext.swap.outcome import Ledger
 from trt_ext.swap.passes import Pass
 from trt_ext.swap.state import Options
@@ -48,8 +50,10 @@ def compare(network: str, module: Any, sample: Tensor, runs: int) -> dict[str, A
     model, forward = MODELS[network], module.forward
     translator = PictureTranslator(module, model, rules_for([1.0]))
     call = translator.call_for(translator.new_watch().look(), forward, sample)
-    built = cache.build(call.design, Profile.fixed(call.shape), toolchain)
-    swap, ledger = Swap(cache, toolchain.runner, lambda: "benchmark"), Ledger(model)
+    built = cache.build(
+        call.design, Profile.for_call(family(call.design), call.shape) or Profile.fixed(call.shape), toolchain
+    )
+    swap, ledger = Swap(cache, toolchain.runner, lambda: HostAttention("benchmark")), Ledger(model)
     eager = milliseconds(call.on_pytorch, runs)
     with Pass(lambda *_: None) as running:
         running.attach(translator, swap, ledger, Options(insist=True))

@@ -7,7 +7,7 @@ import tiny
 import torch
 
 from trt_ext.cli.pytorch import Inputs, weights_of
-from trt_ext.engines.tensorrt_session import TensorRtSession
+from trt_ext.engines.schedule import Schedule
 from trt_ext.swap.call import relative_error
 from trt_ext.utilities import Engine
 
@@ -23,7 +23,7 @@ def torch_gc():
 
 def run_with_intruder(work, common_cache, monkeypatch):
     """Another thread does `work` in the middle of the first capture. Returns its errors, and the captures made."""
-    unet, errors, captures, enqueue = tiny.unet(runner=RUNNER), [], [], TensorRtSession._enqueue
+    unet, errors, captures, enqueue = tiny.unet(runner=RUNNER), [], [], Schedule.run
     tiny.engine_for(unet, common_cache, runner=RUNNER)
 
     def intrude():
@@ -42,7 +42,7 @@ def run_with_intruder(work, common_cache, monkeypatch):
                 intruder.join(1)
         enqueue(*arguments)
 
-    monkeypatch.setattr(TensorRtSession, "_enqueue", interrupted)
+    monkeypatch.setattr(Schedule, "run", interrupted)
     with tiny.swapped(unet, common_cache, RUNNER) as swap:
         for _ in range(3):
             tiny.assert_on_engine(swap, unet, RUNNER)

@@ -20,7 +20,7 @@ from trt_ext.engines.cache import EngineCache
 from trt_ext.engines.loaded import LoadedEngine, open_runner
 from trt_ext.errors import BindError
 from trt_ext.hosts.diffusers import Acceleration
-from trt_ext.swap import check, fp8, weights
+from trt_ext.swap import check, comparison, fp8, weights
 from trt_ext.swap.call import relative_error
 from trt_ext.swap.reasons import Why
 from trt_ext.swap.stamp import Stamp
@@ -156,12 +156,12 @@ def test_a_loop_that_makes_its_prompt_anew_is_one_pass(unet, runner, common_cach
 
 def test_a_checkpoint_that_has_failed_is_compared_at_every_size(unet, runner, tmp_path, monkeypatch):
     tiny.engine_for(unet, tmp_path, runner=runner)
-    shapes, error, runners = [tiny.SHAPE._replace(height=height) for height in (6, 7, 8)], check.error_of, []
+    shapes, error, runners = [tiny.SHAPE._replace(height=height) for height in (6, 7, 8)], comparison.error_of, []
     with tiny.swapped(unet, tmp_path, runner) as swap:
         for shape in shapes:
             tiny.assert_on_engine(swap, unet, runner, shape)
         unet.conv_out.bias.neg_()
-        monkeypatch.setattr(check, "error_of", lambda call, *pair: error(call, *pair) + (call.shape != shapes[1]))
+        monkeypatch.setattr(comparison, "error_of", lambda call, *pair: error(call, *pair) + (call.shape != shapes[1]))
         for shape in shapes:
             Inputs.random(unet, shape).through(unet)
             runners.append(swap.runner)
@@ -192,8 +192,8 @@ def test_an_engine_is_compared_once_for_each_start_size_and_checkpoint(unet, run
 
 
 def test_a_checkpoint_that_fails_bars_no_other(unet, runner, common_cache, monkeypatch):
-    inputs, error = Inputs.random(unet, tiny.SHAPE), check.error_of
-    monkeypatch.setattr(check, "error_of", lambda *given: error(*given) + float(unet.conv_out.bias[0] == 7))
+    inputs, error = Inputs.random(unet, tiny.SHAPE), comparison.error_of
+    monkeypatch.setattr(comparison, "error_of", lambda *given: error(*given) + float(unet.conv_out.bias[0] == 7))
     sound = unet.conv_out.bias.clone()
     with tiny.swapped(unet, common_cache, runner) as swap:
         for _ in range(2):

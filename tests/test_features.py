@@ -202,7 +202,7 @@ def test_a_result_that_is_not_finite_is_made_again_on_pytorch(runner, common_cac
     inputs, run = Inputs.random(unet, tiny.SHAPE), LoadedEngine.run
     tiny.engine_for(unet, common_cache, runner=runner)
 
-    def overflow(engine, feed, weights, part):
+    def overflow(engine, feed, weights, **more):
         return run(engine, feed | {"sample": feed["sample"] * torch.inf}, weights)
 
     with tiny.swapped(unet, common_cache, runner) as swap:

@@ -48,7 +48,7 @@ def test_pytorch_goes_on_and_only_the_next_job_tries_again(swap, unet, monkeypat
     inputs, tries, resets = Inputs.random(unet, tiny.SHAPE), [], []
     if checked:
         tiny.assert_on_engine(swap, unet, "onnxruntime")
-        next(iter(swap._swap._execution.engines.values())).close()
+        next(iter(swap._swap._execution.engines.values()))._sessions.clear()
 
     def fail(*arguments):
         tries.append(1)

@@ -1,78 +1,76 @@
-"""An engine that has met many sizes is loaded anew, so that the RAM which TensorRT kept for them is used again."""
+"""One engine serves every size, batch and prompt length, and is loaded once."""
 
-import weakref
+from types import SimpleNamespace
 
+import features
 import pytest
 import tiny
 import torch
-from test_step_caching import play
 
-from trt_ext.cli.pytorch import Inputs
-from trt_ext.engines import tensorrt_runner
+from trt_ext.cli.pytorch import Inputs, placement
+from trt_ext.engines import recipes
+from trt_ext.engines.archive import EngineFile
 from trt_ext.engines.cache import EngineCache
-from trt_ext.engines.reference_runner import ReferenceRunner
-from trt_ext.hosts.diffusers import Acceleration
+from trt_ext.engines.profile import Shape
 from trt_ext.swap import execution
-from trt_ext.swap.step_caching import StepCaching
+from trt_ext.swap.call import relative_error
 
-SIZES = [tiny.SHAPE._replace(height=height) for height in (8, 9, 11)]
+SHAPES = [Shape(1 + index % 3, 8 + index, 27 - index, 77 * (1 + index % 2)) for index in range(20)]
 
 
 @pytest.fixture
 def loads(monkeypatch):
-    """A weak reference to each runner that was loaded. One size wears it out."""
-    runners, load = [], execution.open_runner
-
-    def noted(*given, **more):
-        runners.append(weakref.ref(runner := load(*given, **more)))
-        return runner
-
-    def session(runner, *arguments, own=ReferenceRunner.session):
-        runner.needs_reload = True
-        return own(runner, *arguments)
-
-    monkeypatch.setattr(execution, "open_runner", noted)
-    monkeypatch.setattr(ReferenceRunner, "session", session)
-    monkeypatch.setattr(tensorrt_runner, "_CONTEXTS_BEFORE_RELOAD", 1)
-    monkeypatch.setattr(tensorrt_runner, "_SIZES_BEFORE_RELOAD", 1)
-    return runners
+    files, load = [], execution.open_runner
+    monkeypatch.setattr(execution, "open_runner", lambda file, *a, **k: files.append(file.path) or load(file, *a, **k))
+    return files
 
 
-@pytest.mark.parametrize("baked", [False, True], ids=["shared", "baked"])
-def test_only_a_new_size_reloads_it_and_results_repeat(runner, tmp_path, loads, baked):
+def test_more_sizes_than_are_kept_ready_need_one_build_and_one_load(runner, tmp_path, loads):
     unet = tiny.unet(runner=runner)
-    tiny.engine_for(unet, tmp_path, tiny.DYNAMIC, runner, baked)
-    with tiny.swapped(unet, tmp_path, runner) as swap:
-        results = [tiny.assert_on_engine(swap, unet, runner, shape) for shape in (*SIZES, SIZES[0], SIZES[0])]
-        assert [each() is not None for each in loads] == [False, False, False, True]
-    assert torch.equal(results[0], results[3])
+    with tiny.swapped(unet, tmp_path, runner, build=True) as swap:
+        results = [tiny.assert_on_engine(swap, unet, runner, shape) for shape in (*SHAPES, SHAPES[0])]
+    assert loads == [entry.path for entry in EngineCache(tmp_path).entries()]
+    assert (len(loads), torch.equal(results[0], results[-1])) == (1, True)
 
 
-def test_step_caching_goes_on_across_a_reload(runner, tmp_path, loads):
-    unet = tiny.unet(tiny.FAMILIES["sd1"], runner=runner)
-    tiny.engine_for(unet, tmp_path, tiny.DYNAMIC, runner)
-    with Acceleration(unet, EngineCache(tmp_path), runner, False, False, True, caching=StepCaching(2)) as swap:
-        play(swap, unet, runner, [(900, "a", None), (800, "a", 0)], Inputs.random(unet, tiny.SHAPE))
-    assert len(loads) > 1
-
-
-def test_a_file_that_is_gone_by_then_leaves_the_call_to_pytorch(runner, tmp_path, loads):
+@pytest.mark.parametrize("feature", ["plain", "freeu", "tiling"])
+def test_a_size_gives_the_same_result_after_others_have_used_its_contexts(feature, runner, common_cache):
+    """FreeU computes with a map's sides, which a CUDA graph could read from the context when it is replayed."""
     unet = tiny.unet(runner=runner)
-    entry, inputs = tiny.engine_for(unet, tmp_path, tiny.DYNAMIC, runner), Inputs.random(unet, SIZES[1])
-    with tiny.swapped(unet, tmp_path, runner) as swap:
-        tiny.assert_on_engine(swap, unet, runner, SIZES[0])
-        entry.path.unlink()
-        assert torch.equal(inputs.through(unet), tiny.on_pytorch(unet, inputs))
-        assert entry.id in str(swap.reason)
+    {
+        "plain": lambda: None,
+        "freeu": lambda: unet.enable_freeu(0.6, 0.2, 1.3, 1.5),
+        "tiling": lambda: features.tile(unet),
+    }[feature]()
+    with tiny.swapped(unet, common_cache, runner, build=True) as swap:
+        results = [tiny.assert_on_engine(swap, unet, runner, shape) for shape in SHAPES[9::-3] * 2]
+    assert all(map(torch.equal, results[:4], results[4:]))
 
 
-def test_a_file_that_is_damaged_by_then_is_noted_for_a_new_build(runner, tmp_path, loads):
-    unet, cache = tiny.unet(runner=runner), EngineCache(tmp_path)
-    entry = tiny.engine_for(unet, tmp_path, tiny.DYNAMIC, runner)
-    with Acceleration(unet, cache, runner, baked=False, build=False, insist=True) as swap:
-        tiny.assert_on_engine(swap, unet, runner, SIZES[0])
-        entry.path.write_bytes(bytes(entry.path.stat().st_size))
-        for inputs in (Inputs.random(unet, SIZES[1]), Inputs.random(unet, SIZES[0])):
-            assert torch.equal(inputs.through(unet), tiny.on_pytorch(unet, inputs))
-            assert "is damaged" in swap.reason
-        assert cache.damaged == {entry}
+def test_the_vae_needs_one_engine_for_each_half(runner, tmp_path, loads):
+    device, dtype = placement(runner, "This test")
+    vae = tiny.vae((8,) * 4, norm_num_groups=2).requires_grad_(False).to(device, dtype)
+    with tiny.swapped(SimpleNamespace(unet=tiny.unet(), vae=vae), tmp_path, runner, build=True, vae=True) as swap:
+        for height, width in ((3, 4), (7, 2), (12, 9)):
+            for half, sizes in ((vae.decoder, (4, height, width)), (vae.encoder, (3, 8 * height, 8 * width))):
+                x = torch.randn(1, *sizes).to(device, dtype)
+                assert relative_error(half(x), type(half).forward(half, x)) < tiny.TOLERANCE[runner]
+    assert (swap.vae_decoder.engine_calls, swap.vae_encoder.engine_calls) == (3, 3)
+    assert len(loads) == len(EngineCache(tmp_path).entries()) == 2
+
+
+@pytest.mark.parametrize("is_damaged", [False, True], ids=["intact", "damaged"])
+def test_a_feature_builds_only_the_pieces_that_no_intact_engine_has(is_damaged, reference, tmp_path, monkeypatch):
+    unet, built, compile_piece = tiny.unet(), [], recipes.GraphRecipe._compile
+    plain = tiny.engine_for(unet, tmp_path, tiny.Profile.default("unet"))
+    there = set(EngineFile(plain.path).program.piece_ids)
+    if is_damaged:
+        data = plain.path.read_bytes()
+        plain.path.write_bytes(data[:100] + bytes([data[100] ^ 1]) + data[101:])
+    monkeypatch.setattr(recipes.GraphRecipe, "_compile", lambda *given: built.append(1) or compile_piece(*given))
+    unet.enable_freeu(0.6, 0.2, 1.3, 1.5)
+    with tiny.swapped(unet, tmp_path, "onnxruntime", build=True) as swap:
+        tiny.assert_on_engine(swap, unet, "onnxruntime", inputs=Inputs.random(unet, tiny.SHAPE))
+    needed = set(EngineFile(EngineCache(tmp_path).entries()[1].path).program.piece_ids)
+    assert 0 < len(needed - there) < len(needed) / 10
+    assert len(built) == len(needed if is_damaged else needed - there)

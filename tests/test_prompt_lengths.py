@@ -1,4 +1,4 @@
-"""Engines that are fixed but for the prompt's length."""
+"""Prompts of changing length, on dynamic engines and on those that are fixed but for that length."""
 
 from types import SimpleNamespace
 
@@ -28,7 +28,7 @@ def test_a_new_length_needs_no_build(family, runner, tmp_path):
     unet = tiny.unet(tiny.FAMILIES[family], runner=runner)
     with tiny.swapped(unet, tmp_path, runner, build=True) as swap:
         results = [assert_on_engine(swap, unet, runner, ODD._replace(tokens=n)) for n in (154, 231, 77, 1540, 154)]
-    assert profiles(tmp_path) == [Profile.any_prompt(ODD)]
+    assert profiles(tmp_path) == [Profile.default("unet")]
     assert torch.equal(results[0], results[-1])
 
 
@@ -81,7 +81,7 @@ def test_with_a_controlnet_an_image_prompt_and_perturbed_attention(runner, tmp_p
             assert features.worst_error(features.control(model, inputs), residuals) < tiny.TOLERANCE[runner]
             assert_on_engine(swap, unet, runner, inputs=features.with_images(unet, inputs, 1), **residuals)
     assert swap.controlnets[0].engine_calls == 3
-    assert profiles(tmp_path) == [Profile.any_prompt(ODD)] * 2
+    assert profiles(tmp_path) == [Profile.default("unet")] * 2
 
 
 def test_with_step_caching(runner, tmp_path):

@@ -16,12 +16,15 @@ import torch
 from diffusers import UNet2DConditionModel
 from onnx_models import DENSE_RANGES, assert_near, expected, noise
 
+from trt_ext.cli.pytorch import Inputs, weights_of
 from trt_ext.engines.cache import EngineCache, Weights
+from trt_ext.hosts.diffusers import Acceleration
 from trt_ext.models.unet.checkpoint import open_checkpoint
 from trt_ext.swap import verdicts
+from trt_ext.swap.call import relative_error
+from trt_ext.swap.step_caching import StepCaching
 from trt_ext.utilities import Engine
 from trt_ext.webui import settings
-from trt_ext.webui.preparer import is_evictable
 
 SHARED, BAKED, WITH_FEATURES, VAE, ONNX = "b98f6b50680a", "d641c0cf6739", "d01934aa53ab", "b8515ed5d8dd", "5dade7f7d6f4"
 
@@ -35,20 +38,19 @@ def baked_unet(stored):
     return UNet2DConditionModel.from_pretrained(stored / "unet").requires_grad_(False)
 
 
-def test_all_of_it_is_listed_with_its_verdicts_and_none_is_evictable(stored, cli, caplog):
+def test_all_of_it_is_listed_with_its_verdicts(stored, cli, caplog):
     listed = {row["id"]: row["kind"] for row in cli("list", "--cache", stored / "cache")[1]}
     assert listed == {SHARED: "shared", BAKED: "baked", WITH_FEATURES: "shared", VAE: "shared", ONNX: "onnx"}
     entries = EngineCache(stored / "cache").entries()
     assert [entry.purpose for entry in entries] == [[], [], ["FreeU", "Tiling"], ["VAE decoder"]]
     for entry in entries:
         assert [verdict.passed for by_shape in verdicts.load(entry).values() for verdict in by_shape.values()] == [True]
-        assert not is_evictable(entry)
+        assert (entry.revision, entry.is_current) == (1, False)
     assert caplog.text == ""
 
 
 def test_a_shared_engine_is_found_and_runs(stored):
-    unet, before = tiny.unet(), EngineCache(stored / "cache").entries()
-    assert tiny.engine_for(unet, stored / "cache") == before[0]
+    unet = tiny.unet()
     with tiny.swapped(unet, stored / "cache", "onnxruntime") as swap:
         tiny.assert_on_engine(swap, unet, "onnxruntime")
         assert swap.engine == SHARED
@@ -58,12 +60,31 @@ def test_a_shared_engine_is_found_and_runs(stored):
         assert swap.engine == WITH_FEATURES
 
 
+def test_a_shared_engine_opens_in_engine_with_its_ranges_and_caches_steps(stored):
+    unet, entry = tiny.unet(), EngineCache(stored / "cache").entries()[0]
+    inputs = Inputs.random(unet, tiny.SHAPE)
+    result = Engine(entry.path).infer(inputs.feed(unet), weights=weights_of(unet))["latent"]
+    assert (entry.profile, relative_error(result, inputs.through(unet)) < 1e-4) == (tiny.DYNAMIC, True)
+    cache = EngineCache(stored / "cache")
+    with Acceleration(unet, cache, "onnxruntime", False, False, True, caching=StepCaching(2)) as swap:
+        for timestep in (900, 800):
+            inputs._replace(timesteps=torch.full((2,), timestep)).through(unet)
+    assert (swap.engine, swap.cached_calls) == (SHARED, 1)
+
+
+def test_todays_graph_is_built_beside_it_and_comes_first(stored):
+    unet, cache = baked_unet(stored), EngineCache(stored / "cache")
+    before = cache.entries()
+    with tiny.swapped(unet, stored / "cache", "onnxruntime", build=True) as swap:
+        tiny.assert_on_engine(swap, unet, "onnxruntime")
+    *old, new = cache.entries()
+    assert (old, new.is_current, new.kind, swap.engine) == (before, True, "shared", new.id)
+
+
 def test_a_baked_engine_is_found_for_its_checkpoint_alone_and_runs(stored, cli):
     unet, cache = baked_unet(stored), ("--cache", stored / "cache")
     assert [row["id"] for row in cli("list", stored / "unet", *cache)[1]] == [BAKED]
-    _, data = cli("build", stored / "unet", "--baked", "--fixed", "--height", 64, "--width", 64, *cache)
-    assert (data["id"], data["built"]) == (BAKED, False)
-    with tiny.swapped(unet, stored / "cache", "onnxruntime") as swap:
+    with tiny.swapped(unet, stored / "cache", "onnxruntime", build=True, baked=True) as swap:
         tiny.assert_on_engine(swap, unet, "onnxruntime")
         assert swap.engine == BAKED
     unet.conv_in.weight.mul_(2)

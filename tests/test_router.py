@@ -1,4 +1,4 @@
-"""The choice among engines, from stored times."""
+"""The choice among engines, from their ranges, their checks and stored times."""
 
 from dataclasses import replace
 
@@ -11,6 +11,7 @@ from trt_ext.swap import verdicts
 from trt_ext.swap.check import Check, Comparisons
 from trt_ext.swap.reasons import Why
 from trt_ext.swap.router import choose
+from trt_ext.swap.state import Options
 from trt_ext.swap.verdicts import Verdict
 
 CALL = tiny.bare_call(tiny.SHAPE, lambda inputs: 2 * inputs["sample"])
@@ -20,8 +21,8 @@ CALL = tiny.bare_call(tiny.SHAPE, lambda inputs: 2 * inputs["sample"])
 def judged(common_cache, tmp_path):
     template = tiny.engine_for(tiny.unet(), common_cache)
 
-    def make(name, error, engine_ms, profile=tiny.DYNAMIC):
-        entry = replace(template, path=tmp_path / f"{name}.engine", profile=profile)
+    def make(name, error, engine_ms, profile=tiny.DYNAMIC, **more):
+        entry = replace(template, path=tmp_path / f"{name}.engine", profile=profile, **more)
         verdicts.store(entry, "card", tiny.SHAPE, Verdict(error, engine_ms, pytorch_ms=10, tolerance=0.02))
         return entry
 
@@ -32,21 +33,32 @@ def route(entries, factors=None, conditions="card", again=False, call=CALL):
     """An engine is right with the factor 2, which is the default."""
 
     def runner_of(entry):
-        return lambda call: (factors or {}).get(entry.id, 2) * call.inputs["sample"]
+        return lambda call, precise: (factors or {}).get(entry.id, 2) * call.inputs["sample"]
 
     check = Check(Comparisons(), call, "checkpoint", conditions, runner_of)
-    return choose(entries, call, check, measure_again=again, insist=False).target
+    return choose(entries, call, check, measure_again=again, options=Options()).target
 
 
-def test_the_fastest_engine_that_passed_wins(judged):
-    elsewhere = Profile.fixed(tiny.SHAPE._replace(tokens=154))
+def test_todays_graph_comes_first_then_baked_weights_then_the_narrowest_ranges(judged):
+    fixed = Profile.fixed(tiny.SHAPE)
     entries = [
-        judged("slow", 0.01, 8),
-        judged("wrong", 0.04, 1),
-        judged("fast", 0.01, 5),
-        judged("far", 0, 1, elsewhere),
+        judged("baked", 0.01, 9, fingerprint="weights"),
+        judged("fixed", 0.01, 8, fixed),
+        judged("any-prompt", 0.01, 7, Profile.any_prompt(tiny.SHAPE)),
+        judged("dynamic", 0.01, 6),
+        judged("old", 0.01, 5, fixed, fingerprint="weights", revision=1),
     ]
-    assert route(entries, {"wrong": 2.08}).id == "fast"
+    assert [route(entries[start:][::-1]) for start in range(len(entries))] == entries
+
+
+def test_an_engine_that_is_wrong_slow_or_for_other_sizes_gives_way_to_the_next(judged):
+    entries = [
+        judged("slow", 0.01, 12, Profile.fixed(tiny.SHAPE)),
+        judged("wrong", 0.04, 1, Profile.any_prompt(tiny.SHAPE)),
+        judged("far", 0, 1, Profile.fixed(tiny.SHAPE._replace(tokens=154))),
+        judged("sound", 0.01, 5),
+    ]
+    assert route(entries, {"wrong": 2.08}).id == "sound"
 
 
 def test_a_shared_engine_that_failed_is_checked_again(judged):

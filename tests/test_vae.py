@@ -12,7 +12,7 @@ from test_recognise import listing, needs_layouts
 
 from trt_ext.cli.pytorch import placement
 from trt_ext.engines.cache import EngineCache
-from trt_ext.engines.profile import Profile, Shape
+from trt_ext.engines.profile import Profile
 from trt_ext.engines.toolchain import Toolchain
 from trt_ext.graph.onnx_file import to_model
 from trt_ext.hosts.diffusers.rules import rules_for
@@ -159,8 +159,8 @@ def test_the_graphs_use_the_keys_of_a_real_vae(half):
 
 @pytest.mark.parametrize("half", INPUTS)
 def test_tensorrt_builds_them_at_real_size(half, tmp_path):
-    entry = EngineCache(tmp_path).build(real(half), Profile.fixed(Shape(1, 152, 104, 1)), Toolchain.current())
-    assert (entry.family, entry.purpose, str(entry.profile)) == ("vae", [f"VAE {half}"], "832 x 1216")
+    entry = EngineCache(tmp_path).build(real(half), Profile.default("vae"), Toolchain.current())
+    assert (entry.family, entry.purpose, str(entry.profile)) == ("vae", [f"VAE {half}"], "8-2560 x 8-2560")
     assert entry.bytes < 50e6
 
 

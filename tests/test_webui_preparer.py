@@ -1,6 +1,5 @@
 """Which engines the WebUI builds by itself, and when."""
 
-import os
 import threading
 import types
 
@@ -14,7 +13,6 @@ from trt_ext.models.unet.live import recognise_module
 from trt_ext.swap.outcome import Need
 from trt_ext.swap.reasons import Why
 from trt_ext.webui import preparer as preparer_module
-from trt_ext.webui import settings
 from trt_ext.webui.builds import Build, BuildQueue, Urgency
 from trt_ext.webui.preparer import Preparer
 
@@ -31,41 +29,23 @@ def finish(queue):
 
 
 @pytest.fixture
-def options():
-    return {settings.BUDGET: 0}
-
-
-@pytest.fixture
-def preparer(reference, options, monkeypatch):
+def preparer(reference, monkeypatch):
     monkeypatch.setattr(preparer_module, "_RAM_NEEDED", 0)
-    host = types.SimpleNamespace(option=options.get, device_index=lambda: 0, interrupted=lambda: False)
+    host = types.SimpleNamespace(device_index=lambda: 0, interrupted=lambda: False)
     return Preparer(host, EngineCache())
 
 
-def test_coverage_comes_first_then_repeated_shapes_by_the_time_spent_on_them(preparer):
-    preparer.queue.pause(True)
-    preparer.record({need(4): 1, need(5): 9, need(6): 100})
-    assert preparer.queue.builds() == []
-    preparer.record({need(4): 1, need(5): 9})
-    preparer.cover(need(4))
-    preparer.cover(need(5))
-    assert [build.state for build in preparer.queue.builds()] == ["queued"] * 3
-    preparer.queue.pause(False)
+def test_one_engine_is_built_for_all_usual_sizes_and_one_for_the_rest_also_after_a_restart(preparer):
+    usual, outsize = [need(8), need(9, 231), need(256, 1540)], [need(4), need(257), need(1024), need(8, 7700)]
+    for each in (*usual, *outsize, need(1025)):
+        preparer.cover(each)
     finish(preparer.queue)
-    profiles = [entry.profile for entry in EngineCache().entries()]
-    assert profiles == [Profile.default("unet"), *(Profile.any_prompt(need(side).shape) for side in (5, 4))]
-
-
-def test_prompts_of_changing_length_share_one_engine_also_after_a_restart(preparer):
-    preparer.record({need(4, 154): 1, need(4, 77): 1})
-    assert preparer.queue.builds() == []
-    for tokens in (231, 231, 1540):
-        preparer.record({need(4, tokens): 1})
-    finish(preparer.queue)
-    assert [entry.profile for entry in EngineCache().entries()] == [Profile.any_prompt(need(4).shape)]
+    default, widest = (entry.profile for entry in EngineCache().entries())
+    assert default == Profile.default("unet")
+    assert not any(widest.gaps(each.shape) for each in outsize)
     restarted = Preparer(preparer._host, EngineCache())
-    for _ in range(2):
-        restarted.record({need(4, 308): 1})
+    for each in (need(40, 308), need(300)):
+        restarted.cover(each)
     assert restarted.queue.builds() == []
 
 
@@ -79,8 +59,7 @@ def test_a_cancelled_build_is_not_queued_again_by_itself(preparer):
 
 def test_a_cancelled_build_is_made_after_all_for_a_job_that_waits(preparer):
     preparer.queue.pause(True)
-    for _ in range(2):
-        preparer.record({need(4): 1})
+    preparer.cover(need(4))
     assert preparer.queue.cancel(preparer.queue.builds()[0].id)
     assert preparer.wait_for(need(4)) is None
 
@@ -95,21 +74,9 @@ def test_a_waiting_job_gets_its_engine_despite_a_pause_or_is_told_why_not(prepar
         assert "is a file" in preparer.wait_for(need(5)).detail
 
 
-def test_the_budget_evicts_the_longest_unused_fixed_shape(preparer, options):
-    dynamic = tiny.engine_for(tiny.unet(), None)
-    preparer.wait_for(need(4))
-    preparer.wait_for(need(5))
-    _, used, unused = EngineCache().entries()
-    for entry in (dynamic, unused):
-        os.utime(entry.path, (0, 0))
-    options[settings.BUDGET] = 3.5 * used.bytes / 1e9
-    preparer.wait_for(need(6))
-    assert [entry.profile.corners[1].height for entry in EngineCache().entries()] == [8, 4, 6]
-
-
 def test_a_build_waits_while_memory_is_short():
     asked, enough = threading.Event(), threading.Event()
-    queue = BuildQueue(EngineCache(), lambda: asked.set() or not enough.is_set(), lambda entry: None)
+    queue = BuildQueue(EngineCache(), lambda: asked.set() or not enough.is_set())
     build = queue.add(Build(ARCHITECTURE, tiny.DYNAMIC, TOOLCHAIN, Urgency.ASKED))
     asked.wait()
     assert [each.state for each in queue.builds()] == ["queued"]
@@ -120,7 +87,7 @@ def test_a_build_waits_while_memory_is_short():
 
 
 def test_pausing_puts_a_running_build_back():
-    queue = BuildQueue(EngineCache(), lambda: False, lambda entry: None)
+    queue = BuildQueue(EngineCache(), lambda: False)
     build = queue.add(Build(ARCHITECTURE, tiny.DYNAMIC, Toolchain.current("tensorrt"), Urgency.COVERAGE))
     queue.wait(build, lambda: build.phase == "build")
     queue.pause(True)

@@ -3,7 +3,7 @@ from functools import partial
 
 import pytest
 import tiny
-from harm import FIXED, WebUi
+from harm import USUAL, WebUi
 from webui import stand_in
 
 from trt_ext.engines.cache import EngineCache
@@ -25,7 +25,7 @@ def diagnosis():
 def originals(models, tmp_path_factory):
     """The engine for the stand-in's job, and another model's. Tests harm copies of them."""
     folder = tmp_path_factory.mktemp("originals")
-    return tiny.engine_for(stand_in._load(models / stand_in.FIRST), folder, FIXED), tiny.engine_for(tiny.unet(), folder)
+    return tiny.engine_for(stand_in._load(models / stand_in.FIRST), folder, USUAL), tiny.engine_for(tiny.unet(), folder)
 
 
 @pytest.fixture

@@ -8,14 +8,14 @@ from contextlib import contextmanager
 import pytest
 from webui.stand_in import StandIn
 
-from trt_ext.engines.profile import Profile, Shape
+from trt_ext.engines.profile import Profile
 from trt_ext.runtime.diagnosis import Diagnosis
 from trt_ext.webui import settings
 from trt_ext.webui.extension import JOB_ENABLED
 from trt_ext.webui.infotext import UNET_KEY
 
 JOB = {"width": 64, "height": 64, "steps": 1}
-FIXED = Profile.for_size(Shape(2, 8, 8, 77))  # of that job
+USUAL = Profile.default("unet")  # what a WebUI builds for that job
 _OVERRIDES = 0b110  # CAP_DAC_OVERRIDE and CAP_DAC_READ_SEARCH
 
 

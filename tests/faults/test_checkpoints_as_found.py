@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from harm import FIXED
+from harm import USUAL
 from safetensors.torch import load_file, save_file
 from webui.stand_in import FIRST
 
@@ -108,7 +108,7 @@ def test_a_link_is_baked_under_its_own_name(start, cache, models, tmp_path):
     (tmp_path / "linked folder").symlink_to(tmp_path, target_is_directory=True)
     webui.files[name], webui.selected = tmp_path / "linked folder" / name, name
     checkpoint = open_checkpoint(webui.files[name])
-    entry = cache.build(checkpoint.architecture, FIXED, Toolchain.current(), Weights.of(checkpoint))
+    entry = cache.build(checkpoint.architecture, USUAL, Toolchain.current(), Weights.of(checkpoint))
     assert [found.checkpoint for found in cache.entries() if found.fingerprint] == [name]
     assert entry.id in webui.runner()
 
@@ -130,4 +130,4 @@ def test_a_checkpoint_that_goes_while_its_bake_is_queued_is_named(change, cache,
     checkpoint = open_checkpoint(shutil.copy(models / FIRST, tmp_path / "m.safetensors"))
     change(checkpoint.path)
     with pytest.raises(ModelError, match=r"m\.safetensors has changed or gone .* try again"):
-        cache.build(checkpoint.architecture, FIXED, Toolchain.current(), Weights.of(checkpoint))
+        cache.build(checkpoint.architecture, USUAL, Toolchain.current(), Weights.of(checkpoint))

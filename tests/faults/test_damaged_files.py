@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import tiny
-from harm import FIXED, contents, flipped
+from harm import USUAL, contents, flipped
 from onnx_models import DENSE_RANGES, dense
 
 from trt_ext.cli.pytorch import Inputs
@@ -128,14 +128,14 @@ def test_a_webui_builds_a_damaged_engine_again(damage, preparation, start, entry
     webui = start(preparation)
     assert webui.runner() == "PyTorch (failed)"
     assert f"{entry.path} is damaged" in caplog.text
-    assert [build.state for build in webui.finished_builds() if build.profile == FIXED] == ["done"]
+    assert [build.state for build in webui.finished_builds() if build.profile == USUAL] == ["done"]
     assert entry.id in webui.runner()
 
 
 @pytest.mark.parametrize("baked", [False, True], ids=["shared", "baked"])
 def test_a_pipeline_builds_a_damaged_engine_again(baked, reference, tmp_path):
     unet = tiny.unet()
-    entry = tiny.engine_for(unet, tmp_path, (Profile.fixed if baked else Profile.for_size)(tiny.SHAPE), baked=baked)
+    entry = tiny.engine_for(unet, tmp_path, Profile.fixed(tiny.SHAPE) if baked else USUAL, baked=baked)
     harm(entry.path, "middle byte")
     with tiny.swapped(unet, tmp_path, "onnxruntime", build=True, baked=baked) as swap:
         Inputs.random(unet, tiny.SHAPE).through(unet)
@@ -149,7 +149,7 @@ def test_a_webui_that_builds_only_when_asked_mends_an_engine_when_asked(start, e
     webui = start(settings.MANUAL)
     assert webui.runner() == "PyTorch (failed)"
     assert webui.queue.builds() == []
-    tiny.engine_for(webui.unet, webui.cache, FIXED)
+    tiny.engine_for(webui.unet, webui.cache, USUAL)
     assert entry.id in webui.runner()
 
 
@@ -180,5 +180,5 @@ def test_a_newer_releases_engine_is_neither_run_nor_overwritten(newer, start, ca
     assert webui.runner() == "PyTorch (failed)"
     assert "newer release. Update this extension" in caplog.text
     with pytest.raises(CacheError, match=f"trt-ext remove {entry.id}"):
-        tiny.engine_for(webui.unet, cache.folder, FIXED)
+        tiny.engine_for(webui.unet, cache.folder, USUAL)
     assert contents(cache.folder) == before

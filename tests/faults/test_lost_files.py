@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import tiny
-from harm import JOB, contents, room_for
+from harm import contents, room_for
 from old_extension import STATIC, leave
 from onnx_models import DENSE_RANGES, dense
 
@@ -72,7 +72,7 @@ def users_files(folder, engine_id):
 def ask(webui, width=64):
     """Builds, by hand, the engine that a job of this width would get by itself."""
     library = Service(webui.extension).library()
-    return library.build(catalogue.selected(webui), Profile.for_size(Shape(2, 8, width // 8, 77)), baked=False)
+    return library.build(catalogue.selected(webui), Profile.any_prompt(Shape(2, 8, width // 8, 77)), baked=False)
 
 
 def rebuild(webui, entry):
@@ -143,57 +143,21 @@ def test_a_build_that_fails_keeps_an_engine_whose_record_is_lost(start, cache, e
     assert contents(cache.folder) == before
 
 
-def test_the_budget_evicts_only_what_nobody_asked_for(start, cache):
+def test_the_budget_deletes_nothing_and_stops_no_engine_that_a_job_needs(start):
     webui = start(settings.WAIT)
-    ask(webui, 64)
-    webui.finished_builds()
-    for width in (72, 80):
-        webui.generate(JOB | {"width": width}, {})
     ask(webui, 72)
-    mine = users_files(cache.folder, webui.finished_builds()[2].entry.id)
-    damaged = webui.finished_builds()[0].entry
-    damaged.path.write_bytes(bytes(damaged.bytes))
-    webui.runner()  # It is mended unasked, and stays the user's.
-    assert widths(webui) == [72, 80, 64]
-    for entry in cache.entries():
-        os.utime(entry.path, (0, entry.profile.width.opt))
-    webui = start(settings.WAIT)
-    webui.options[settings.BUDGET] = (sum(entry.bytes for entry in cache.entries()) + damaged.bytes / 2) / 1e9
-    webui.generate(JOB | {"width": 88}, {})
-    assert widths(webui) == [72, 64, 88]
-    assert all(map(Path.exists, mine))
-
-
-def test_asking_for_a_build_that_is_queued_makes_it_the_users(start):
-    webui = start(settings.BACKGROUND)
-    webui.queue.pause(True)
-    for _ in range(2):
-        webui.generate(JOB, {})
-    coverage, queued = webui.queue.builds()
-    webui.queue.cancel(coverage.id)
-    assert ask(webui).id == queued.id
-    webui.queue.pause(False)
-    assert not webui.finished_builds()[1].entry.is_automatic
-
-
-def test_a_budget_that_cannot_be_met_evicts_nothing_and_stops_background_sizes(start, caplog):
-    webui = start(settings.WAIT)
+    (asked,) = webui.finished_builds()
     webui.options[settings.BUDGET] = 1e-9
-    for width in (64, 72):
-        webui.generate(JOB | {"width": width}, {})
-    assert widths(webui) == [64, 72]
-    webui.options[settings.PREPARATION] = settings.BACKGROUND
-    for _ in range(3):
-        webui.generate(JOB | {"width": 80}, {})
-    assert widths(webui) == [64, 72]
-    assert caplog.text.count("The disk budget is full") == 1
+    assert "PyTorch" not in webui.runner()
+    assert asked.entry.path.exists()
 
 
 @pytest.mark.parametrize("newer", ["record", "record, sealed in another way", "file, with no record"])
 @pytest.mark.parametrize("kind", ["network", "onnx"])
 def test_a_newer_releases_engine_is_never_overwritten(kind, newer, reference, tmp_path):
     folder, model = shutil.copytree(RELEASED, tmp_path / "cache"), dense(tmp_path / "m.onnx")
-    names = (f"{ONNX}.plan", f"{ONNX}.source") if kind == "onnx" else (f"{NETWORK}.engine", f"{NETWORK}.json")
+    network = tiny.engine_for(tiny.unet(), folder).id
+    names = (f"{ONNX}.plan", f"{ONNX}.source") if kind == "onnx" else (f"{network}.engine", f"{network}.json")
     engine, record = (folder / name for name in names)
     if newer.startswith("record"):
         record.write_text(json.dumps({"format": 2} | ({"crc": "sha256:0"} if "sealed" in newer else {})))

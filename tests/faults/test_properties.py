@@ -2,9 +2,10 @@
 
 import argparse
 import json
+import math
 import tempfile
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict, astuple, replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -35,7 +36,9 @@ from trt_ext.models.unet.live import recognise_module
 from trt_ext.models.unet.recognise import recognise
 from trt_ext.onnx_import.ranges import check_profiles
 from trt_ext.swap import router
+from trt_ext.swap.check import Speed
 from trt_ext.swap.reasons import Reason, Refused, Why
+from trt_ext.swap.state import Options
 from trt_ext.swap.verdicts import Verdict
 from trt_ext.webui import units
 from trt_ext.webui.library import _engine_info
@@ -86,40 +89,41 @@ def texts_like(document):
 
 @seeded
 @given(st.lists(st.tuples(profiles((3, 2, 2, 2)), st.booleans(), st.integers(1, 19)), max_size=5), shapes((4, 2, 2, 2)))
-def test_a_call_goes_to_the_fastest_engine_that_covers_it_and_passed(originals, engines, shape):
+def test_a_call_goes_to_the_narrowest_engine_that_covers_it_passed_and_beats_pytorch(originals, engines, shape):
     judged = {
-        replace(originals[0], path=Path(str(index)), profile=profile, fingerprint="baked"): Verdict(
-            not passed, ms, 10, 0.02
-        )
+        replace(originals[0], path=Path(str(index)), profile=profile): Verdict(not passed, ms, 10, 0.02)
         for index, (profile, passed, ms) in enumerate(engines)
     }
 
-    def speed(entry, again):
+    def require_pass(entry, known):
         if not judged[entry].passed:
             raise Refused(Reason(Why.WRONG))
-        return judged[entry]
+        return Speed(shape, judged[entry].engine_ms, 10)
 
-    check, rows = SimpleNamespace(speed=speed, require_pass=lambda entry: None, has_timed=False), shape.batch
-    target = router.choose(list(judged), tiny.bare_call(shape), check, measure_again=False, insist=False).target
+    never = lambda entry: None  # noqa: E731
+    check = SimpleNamespace(known_speed=never, require_pass=require_pass, is_precise=never, has_timed=False)
+    target = router.choose(list(judged), tiny.bare_call(shape), check, False, Options()).target
 
     def takes(profile):
-        parts = torch.ones(rows).tensor_split(-(-rows // profile.batch.max))
+        parts = torch.ones(shape.batch).tensor_split(-(-shape.batch // profile.batch.max))
         may_split = profile.batch.min == 1 < profile.batch.max
         return (len(parts) == 1 or may_split) and not any(profile.misses(shape._replace(batch=len(p))) for p in parts)
 
-    covering = [verdict for entry, verdict in judged.items() if takes(entry.profile)]
-    best = min((verdict.engine_ms for verdict in covering if verdict.passed), default=None)
-    if best is not None and best < 10:
-        assert (takes(target.profile), judged[target].passed, judged[target].engine_ms) == (True, True, best)
+    def sizes(entry):
+        return math.prod(axis.max - axis.min + 1 for axis in astuple(entry.profile)[:3])
+
+    covering = [entry for entry in judged if takes(entry.profile)]
+    if good := [entry for entry in covering if judged[entry].passed and judged[entry].engine_ms < 10]:
+        assert (target in good, sizes(target)) == (True, min(map(sizes, good)))
     else:
-        expected = Why.SLOWER if best else Why.WRONG if covering else Why.NOT_COVERED if judged else Why.NO_ENGINE
-        assert target.why is expected
+        causes = {Why.SLOWER if judged[entry].passed else Why.WRONG for entry in covering}
+        assert target.why in (causes or {Why.NOT_COVERED if judged else Why.NO_ENGINE})
 
 
 @seeded
 @given(shapes(), st.sampled_from(["sd1", "sd2", "sdxl"]))
-def test_the_engine_for_a_missed_size_takes_it(originals, shape, family):
-    assert router.misses(replace(originals[0], profile=units.covering(shape, family)), shape) == []
+def test_the_engine_for_a_missed_size_takes_it(shape, family):
+    assert Profile.for_call(family, shape).gaps(shape) == []
 
 
 @seeded

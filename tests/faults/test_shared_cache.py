@@ -16,7 +16,6 @@ from filelock import FileLock
 from harm import contents, until
 
 from trt_ext.engines.archive import EngineFile
-from trt_ext.engines.cache import EngineCache
 from trt_ext.engines.jobs import Control
 from trt_ext.engines.profile import Profile
 from trt_ext.errors import BuildCancelled
@@ -96,14 +95,3 @@ def test_an_engine_copied_in_by_hand_appears_and_runs(start, cache, originals):
         shutil.copy2(original.path.with_suffix(suffix), cache.folder)
     assert service.status().state == "ready"
     assert original.id in webui.runner()
-
-
-def test_a_build_succeeds_though_another_webui_evicts_the_same_engine_first(start, cache, monkeypatch):
-    webui, remove = start(settings.WAIT), EngineCache.remove
-    webui.runner()
-    (first,) = webui.finished_builds()
-    webui.options[settings.BUDGET] = (sum(entry.bytes for entry in cache.entries()) + first.entry.bytes / 2) / 1e9
-    monkeypatch.setattr(EngineCache, "remove", lambda cache, engine_id: [remove(cache, engine_id) for _ in range(2)])
-    webui.generate({"width": 72, "height": 64, "steps": 1}, {})
-    assert [(build.state, build.error) for build in webui.finished_builds()] == [("done", "")] * 2
-    assert not first.entry.path.exists()

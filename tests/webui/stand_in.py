@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
+from trt_ext.engines.torch_kernels import HostAttention
 from trt_ext.webui import settings
 from trt_ext.webui.extension import Extension
 
@@ -64,7 +65,7 @@ class StandIn:
             rules = Rules(Trust(places_of("diffusers", __name__), self.cache.parent / "extensions"))
             denoiser = staticmethod(lambda: self.unet)
             vae = staticmethod(lambda: self.vae)
-            attention = staticmethod(lambda: "sdp")
+            attention = staticmethod(lambda: HostAttention("sdp"))
 
             def translator(self, denoiser, model):
                 return DenoiserTranslator(denoiser, model, self.rules)

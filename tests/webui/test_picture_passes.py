@@ -12,7 +12,7 @@ import torch
 
 from trt_ext.cli.pytorch import placement
 from trt_ext.engines.cache import EngineCache
-from trt_ext.engines.profile import Profile, Shape
+from trt_ext.engines.profile import Profile
 from trt_ext.engines.reference_runner import ReferenceSession
 from trt_ext.engines.toolchain import Toolchain
 from trt_ext.models.table import UPSCALER
@@ -147,16 +147,15 @@ def test_an_upscaler_that_is_off_by_three_levels_in_one_pixel_fails_its_check(ho
 def test_tensorrt_builds_them_at_real_size(spandrel, name, tmp_path):
     with torch.device("meta"):
         design = UPSCALER.recognise(getattr(getattr(spandrel.architectures, name), name)(), UPSCALER.aside).architecture
-    entry = EngineCache(tmp_path).build(design, Profile.fixed(Shape(1, 24, 24, 1)), Toolchain.current())
-    assert (entry.family, str(entry.profile), entry.toolchain.runner) == ("upscaler", "192 x 192", "tensorrt")
+    entry = EngineCache(tmp_path).build(design, Profile.default("upscaler"), Toolchain.current())
+    assert (entry.family, str(entry.profile), entry.toolchain.runner) == ("upscaler", "8-640 x 8-640", "tensorrt")
 
 
-def test_a_size_that_is_used_again_gets_its_engine_in_the_background(reference, tmp_path):
+def test_the_first_use_orders_one_engine_for_all_sizes_in_the_background(reference, tmp_path):
     host = hosting(tmp_path, settings.BACKGROUND)
     queue, (expected, text) = host.extension.controller().preparer.queue, decode(host)
-    assert (text, queue.builds()) == ("PyTorch (no engine)", [])
-    assert decode(host)[1] == "PyTorch (no engine)"
     (build,) = queue.builds()
+    assert (text, build.profile) == ("PyTorch (no engine)", Profile.default("vae"))
     queue.wait(build, lambda: False)
     result, text = decode(host)
     assert text == f"{ENGINE} {build.entry.id}"

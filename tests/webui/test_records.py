@@ -55,7 +55,7 @@ def build(host, side):
     host.cache.mkdir(exist_ok=True)
     for name, content in host.built.get(side, {}).items():
         (host.cache / name).write_bytes(content)
-    entry = tiny.engine_for(host.unet, host.cache, Profile.for_size(Shape(2, side, side, 77)))
+    entry = tiny.engine_for(host.unet, host.cache, Profile.any_prompt(Shape(2, side, side, 77)))
     host.built.setdefault(side, {file.name: file.read_bytes() for file in host.cache.glob(f"{entry.id}.*")})
 
 

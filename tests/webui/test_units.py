@@ -27,6 +27,6 @@ def test_images_become_rows_and_tokens_become_chunks():
     "shape", [Shape(2, 64, 64, 77), Shape(2, 400, 64, 77), Shape(1, 4, 4, 77), Shape(2, 64, 64, 2310)]
 )
 def test_the_engine_for_a_missed_size_covers_it_and_longer_prompts(shape):
-    profile = units.covering(shape, "sd1")
+    profile = Profile.for_call("sd1", shape)
     assert not profile.misses(shape)
     assert not profile.misses(shape._replace(tokens=154))

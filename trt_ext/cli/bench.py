@@ -20,7 +20,8 @@ import torch
 from torch import Tensor
 
 from ..engines.cache import EngineCache
-from ..engines.profile import Profile, Range, Shape
+from ..engines.choices import winners
+from ..engines.profile import Profile, Shape
 from ..engines.toolchain import REFERENCE, Toolchain
 from ..errors import EngineError
 from ..models.architecture import in_fp8
@@ -35,7 +36,7 @@ from .contenders import Step
 from .pytorch import Inputs, fp32_result, load_unet, placement
 from .report import Report, table
 
-_OURS = ("fixed", "any-prompt", "dynamic", "baked", "baked-dynamic", "fp8")
+_OURS = ("dynamic", "tensorrt-only", "fixed", "any-prompt", "baked", "baked-dynamic", "fp8")
 _PEERS = ("eager", "cuda-graph", "compile")
 _WARM_UP = 4
 
@@ -44,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
     options.add_shape(parser)
     parser.add_argument("--steps", type=options.positive, default=30, help="timed steps of each contender")
-    parser.add_argument("--engines", nargs="+", choices=_OURS, default=["fixed"], help="ours; by default, fixed")
+    parser.add_argument("--engines", nargs="+", choices=_OURS, default=["dynamic"], help="ours; by default, dynamic")
     parser.add_argument("--peers", nargs="*", choices=_PEERS, default=_PEERS, help="eager is always timed")
 
 
@@ -74,8 +75,9 @@ def run(args: argparse.Namespace) -> Report:
                     model = _for_fp8(checkpoint, toolchain.runner, device) if name == "fp8" else checkpoint
                     row["bytes"] = build(cache, model, profile, baked=name.startswith("baked")).bytes
                     row["build_seconds"] = time.perf_counter() - started
-                    starts[name] = partial(contenders.swapped, unet, cache, toolchain.runner, fp8=name == "fp8")
+                    starts[name] = partial(contenders.swapped, unet, cache, toolchain.runner, name)
                 results[name] = _measure(starts[name], inputs, args.steps, row)
+                row["kernels"] = dict(winners(Path(folder) / name))
             except Exception as error:  # torch.compile has no compiler on most Windows machines
                 row["failure"] = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
             rows.append(row)
@@ -105,11 +107,10 @@ def _for_fp8(checkpoint: Checkpoint, runner: str, device: torch.device) -> Check
 
 
 def _profile(name: str, kind: str, shape: Shape) -> Profile:
-    """A dynamic one is the default, widened to the shape if need be."""
-    if not name.endswith("dynamic"):
-        return Profile.any_prompt(shape) if name == "any-prompt" else Profile.fixed(shape)
-    low, best, high = Profile.default(kind).corners
-    return Profile(*map(Range, map(min, low, shape), best, map(max, high, shape)))
+    """A dynamic one has the ranges that a WebUI would build for this shape."""
+    if name == "any-prompt":
+        return Profile.any_prompt(shape)
+    return Profile.fixed(shape) if name in ("fixed", "baked") else Profile.for_call(kind, shape) or Profile.fixed(shape)
 
 
 def _measure(
@@ -179,4 +180,5 @@ def _text(data: dict[str, Any]) -> str:
     header = ["", "step, ms", "x eager", "error", "peak GiB", "build, s", "cold, s", "warm, s"]
     heading = f"{data['family']} at {data['shape']}; {data['gpu'] or 'CPU'}, torch {data['torch']}, {data['library']}"
     failures = [f"{row['name']} did not run. {row['failure']}" for row in data["rows"] if "failure" in row]
-    return "\n".join([heading, table(header, rows), *failures])
+    won = [f"{row['name']}. {kind}: {who}" for row in data["rows"] for kind, who in row.get("kernels", {}).items()]
+    return "\n".join([heading, table(header, rows), *won, *failures])

@@ -55,9 +55,10 @@ def compiled(unet: Any, folder: Path) -> Iterator[Step]:
 
 
 @contextmanager
-def swapped(unet: Any, cache: EngineCache, runner: str, fp8: bool = False) -> Iterator[Step]:
-    """The whole swap, as `accelerate` installs it, held to the one engine in `cache`."""
-    with Acceleration(unet, cache, runner, baked=False, build=False, insist=True, fp8=fp8) as acceleration:
+def swapped(unet: Any, cache: EngineCache, runner: str, name: str) -> Iterator[Step]:
+    """The whole swap, as `accelerate` installs it, held to the one engine in `cache`. `name` is bench's for it."""
+    kind: dict[str, Any] = {"fp8": name == "fp8", "tensorrt_only": name == "tensorrt-only"}
+    with Acceleration(unet, cache, runner, baked=False, build=False, insist=True, **kind) as acceleration:
 
         def step(inputs: Inputs) -> Tensor:
             result = inputs.through(unet)

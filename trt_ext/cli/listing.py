@@ -55,6 +55,7 @@ def describe(entry: Entry) -> dict[str, Any]:
         "profile": describe_profile(entry.profile),
         "runner": entry.toolchain.runner,
         "stale": entry.toolchain.staleness(),
+        "outdated": not entry.is_current,
         "build_seconds": entry.build_seconds,
     }
 
@@ -95,6 +96,7 @@ def _note(described: dict[str, Any]) -> str:
         source and f"from {source}",
         described.get("fp16") and "fp16",
         described["runner"] == REFERENCE and Toolchain(REFERENCE).label,
+        described.get("outdated") and "from an earlier release",
         described["stale"] and f"stale: {described['stale']}",
     ]
     return "; ".join(note for note in notes if note)

@@ -95,8 +95,6 @@ def _settle(offer: Offer, cache: EngineCache, apply: bool) -> dict[str, Any]:
     if built:
         with ProgressBar() as bar:
             entry = cache.build(offer.architecture, offer.profile, Toolchain.current(), control=bar)
-    if apply and entry:
-        cache.keep(entry)
     return {
         "family": family(offer.architecture),
         "in_channels": offer.architecture.in_channels,

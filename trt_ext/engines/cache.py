@@ -12,18 +12,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from filelock import FileLock
 
-from ..errors import CacheError, EngineError
+from ..errors import EngineError
 from ..models.architecture import Design, with_features
 from ..models.features import Features, purpose
+from ..models.table import REVISION
 from ..models.unet.checkpoint import Checkpoint
 from ..models.unet.recognise import family
 from .archive import FORMAT, EngineFile
 from .jobs import Control, Progress, run_build
 from .profile import Profile, Range
 from .recipes import GraphRecipe
-from .store import AUTOMATIC, NETWORK, Store
+from .store import NETWORK, Store
 from .toolchain import Toolchain
 
 if TYPE_CHECKING:
@@ -72,6 +72,7 @@ class Entry:
     network: str
     features: Features
     plain: str  # the architecture's id without the features
+    revision: int  # of the graph
 
     def __hash__(self) -> int:
         return hash(self.path)  # Each call looks it up several times.
@@ -102,11 +103,9 @@ class Entry:
         return self.created
 
     @property
-    def is_automatic(self) -> bool:
-        """Whether a WebUI built it unasked. The mark names one build, so it never passes to an engine copied in."""
-        with suppress(OSError):
-            return self.path.with_suffix(AUTOMATIC).read_bytes() == repr(self.created).encode()
-        return False
+    def is_current(self) -> bool:
+        """Whether it was built from today's graph. An older one still runs, but more slowly."""
+        return self.revision >= REVISION
 
     def fits(self, fingerprint: str) -> bool:
         """Whether the engine computes with the weights that have this fingerprint. A shared engine fits all.
@@ -160,51 +159,31 @@ class EngineCache(Store):
         control: Control | None = None,
         device: int = 0,
         *,
-        automatic: bool = False,
         replaces: Entry | None = None,
     ) -> Entry:
         """Returns the engine, which is built now unless it is there and intact.
 
-        `automatic` says that no user asked for it, so that the budget may evict it. The engine `replaces` is not
-        taken as the answer, and goes once the new one is there.
+        The engine `replaces` is not taken as the answer, and goes once the new one is there.
         """
         control = control or Control()
         self.sweep()
         baked = bake.fingerprint(toolchain.dtype) if bake else None
         path = self._path(architecture, profile, toolchain, baked)
-        places = [path, *self._other_bakes(architecture, profile, toolchain, baked)]
 
         def stored() -> Entry | None:
-            found = (self._entry(place, _parse) for place in places)
-            return next((entry for entry in found if entry and entry != replaces and self.is_intact(entry)), None)
+            entry = self._entry(path, _parse)
+            return entry if entry and entry != replaces and self.is_intact(entry) else None
 
         if (entry := stored()) is None:
             with self._building(path, control):
                 if (entry := stored()) is None:
-                    before = self._entry(path, _parse)
-                    # An engine that the user asked for stays theirs when a WebUI mends it.
-                    may_evict = automatic and (before.is_automatic if before else not path.exists())
-                    recipe = GraphRecipe(architecture, profile, toolchain, baked=bake is not None)
+                    # A rebuild is asked for where something seems wrong, so it takes nothing from other engines.
+                    relatives = () if replaces else self._relatives(path, architecture, profile, toolchain)
+                    recipe = GraphRecipe(architecture, profile, toolchain, bake is not None, relatives)
                     entry = self._make(path, recipe, bake, control, device)
-                    if may_evict:
-                        with suppress(OSError):  # Without its mark the engine is merely kept.
-                            path.with_suffix(AUTOMATIC).write_bytes(repr(entry.created).encode())
-        if not automatic:
-            self.keep(entry)
         if replaces and self._entry(replaces.path, _parse) == replaces and self.is_intact(entry):
             self.remove(replaces.id)
         return entry
-
-    def keep(self, entry: Entry) -> None:
-        """Notes that a user has asked for an engine, so that the budget never evicts it."""
-        with suppress(OSError):  # Nothing can be evicted from a folder that cannot be changed.
-            entry.path.with_suffix(AUTOMATIC).unlink()
-
-    def evict(self, entry: Entry) -> None:
-        """Deletes an automatic engine, unless it has been asked for since, or is being built again."""
-        with suppress(OSError, CacheError), FileLock(entry.path.with_suffix(".lock"), timeout=0):
-            if entry.is_automatic:
-                self.remove(entry.id)
 
     def remove(self, engine_id: str) -> None:
         super().remove(engine_id)
@@ -213,7 +192,7 @@ class EngineCache(Store):
     def _make(self, path: Path, recipe: GraphRecipe, bake: Weights | None, control: Control, device: int) -> Entry:
         architecture, toolchain, started = recipe.architecture, recipe.toolchain, time.time()
         weights = partial(bake.arrays, toolchain.dtype) if bake else None
-        run_build(recipe, path, control, device, weights, self._kernel_source(path, recipe.profile, toolchain))
+        run_build(recipe, path, control, device, weights, next(iter(recipe.relatives), None))
         entry = Entry(
             path=path,
             architecture=architecture.id,
@@ -227,27 +206,27 @@ class EngineCache(Store):
             network=architecture.network,
             features=architecture.features,
             plain=with_features(architecture, Features()).id,
+            revision=REVISION,
         )
         self._publish(path, entry.metadata())
         self._forget_damage(entry.id)
         return entry
 
     def _path(self, architecture: Design, profile: Profile, toolchain: Toolchain, baked: str | None) -> Path:
-        return self._path_for(NETWORK, [architecture.id, asdict(profile), asdict(toolchain), baked])
+        return self._path_for(NETWORK, [architecture.id, asdict(profile), asdict(toolchain), baked, REVISION])
 
-    def _other_bakes(self, design: Design, profile: Profile, toolchain: Toolchain, baked: str | None) -> list[Path]:
-        """Finds what release 0.1.0 baked of the same weights, under an id made from its shorter fingerprint."""
-        if baked is None:
-            return []
-        alike = (
-            e for e in self.entries() if (e.architecture, e.profile, e.toolchain) == (design.id, profile, toolchain)
+    def _relatives(self, path: Path, design: Design, profile: Profile, toolchain: Toolchain) -> tuple[Path, ...]:
+        """Lists the engines that share pieces and kernels with a new one. The one that shares the most comes first."""
+        plain = with_features(design, Features()).id
+        alike = [
+            entry
+            for entry in reversed(self.entries())
+            if (entry.toolchain, entry.revision) == (toolchain, REVISION) and entry.path != path
+            if replace(entry.profile, tokens=profile.tokens) == profile
+        ]
+        return tuple(
+            entry.path for entry in sorted(alike, key=lambda entry: (entry.plain != plain, entry.kind == "baked"))
         )
-        return [entry.path for entry in alike if entry.fingerprint not in (None, baked) and entry.fits(baked)]
-
-    def _kernel_source(self, path: Path, profile: Profile, toolchain: Toolchain) -> Path | None:
-        """Returns the newest other engine for the same sizes, which shares most of its kernels with a new one."""
-        alike = (e for e in reversed(self.entries()) if replace(e.profile, tokens=profile.tokens) == profile)
-        return next((entry.path for entry in alike if entry.toolchain == toolchain and entry.path != path), None)
 
     def _forget_damage(self, engine_id: str) -> None:
         self.damaged.difference_update([entry for entry in list(self.damaged) if entry.id == engine_id])
@@ -267,6 +246,7 @@ def _parse(path: Path, data: dict[str, Any]) -> Entry:
         str(data["network"]),
         Features.from_json(data["features"]),
         str(data["plain"]),
+        int(data.get("revision", 1)),  # Release 0.1.0 recorded none.
     )
     hash((entry.features, *entry.purpose))  # Malformed features raise here, and not in a job.
     return entry

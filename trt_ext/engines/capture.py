@@ -44,10 +44,12 @@ class Pool:
         """Raises `BrokenCapture`, or whatever `work` raises by its own fault."""
         graph = torch.cuda.CUDAGraph()
         with _other_threads_waiting(), torch.cuda.stream(self._stream):
+            _free_cublas_memory_outside_pools()
             graph.capture_begin(self._id, capture_error_mode="thread_local")
             try:
                 work()
             finally:
+                _free_cublas_memory_outside_pools()
                 self._end(graph)
         return graph
 
@@ -69,6 +71,15 @@ class Pool:
     def _trifle(self) -> None:
         """Torch warns of a graph that is empty."""
         torch.zeros(1, device=self._stream.device)
+
+
+def _free_cublas_memory_outside_pools() -> None:
+    """The cudaMallocAsync allocator has no pools, so a graph could outlive the scratch memory that cuBLAS keeps.
+
+    Freed before a capture and at its end, that memory is allocated and freed by the graph itself.
+    """
+    if torch.cuda.get_allocator_backend() != "native":
+        torch._C._cuda_clearCublasWorkspaces()
 
 
 @contextmanager

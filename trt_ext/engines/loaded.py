@@ -17,8 +17,10 @@ from .program import Program, Sizes
 from .reference_runner import ReferenceRunner
 from .tensorrt_runner import TensorRtRunner
 from .toolchain import REFERENCE
+from .torch_kernels import KernelOptions
 
-_KEPT_SHAPES = 16  # for each, the contexts and the CUDA graph stay ready
+_KEPT_SHAPES = 16  # for each, the CUDA graph stays ready
+_ANY_KERNELS = KernelOptions()
 
 Runner = TensorRtRunner | ReferenceRunner
 
@@ -43,20 +45,18 @@ def open_runner(file: EngineFile, device: torch.device, keeps_buffers: bool = Tr
 class LoadedEngine:
     """A runner and its sessions. Threads take turns, and each gets outputs of its own."""
 
-    def __init__(self, load: Callable[[], Runner], reloads: bool = False) -> None:
-        """With `reloads`, `load` is called again once TensorRT keeps too much RAM for the shapes that it has met."""
-        self._load, self._reloads, self._lock = load, reloads, threading.RLock()
+    def __init__(self, load: Callable[[], Runner]) -> None:
+        self._lock = threading.RLock()
         self._sessions: dict[object, Session] = {}  # the longest unused comes first
         self._checked_layout: object = None
-        self._runner: Runner | None = None
+        with section("load"):
+            self._runner: Runner | None = load()
         self.program, self.device = self.runner.program, self.runner.device
 
     @property
     def runner(self) -> Runner:
-        """Loads the engine again if the last try has failed."""
         if self._runner is None:
-            with section("load"):
-                self._runner = self._load()
+            raise RunError("The engine was unloaded by another thread. Load it again.")
         return self._runner
 
     @property
@@ -66,10 +66,15 @@ class LoadedEngine:
 
     def prepare(self, shapes: Mapping[str, Sizes]) -> None:
         with self._lock, section("allocate_buffers"):
-            self._session(self.program, shapes)
+            self._session(self.program, shapes, _ANY_KERNELS)
 
     def run(
-        self, feed: Mapping[str, Tensor], weights: Binding, as_graph: bool = True, part: Program | None = None
+        self,
+        feed: Mapping[str, Tensor],
+        weights: Binding,
+        as_graph: bool = True,
+        part: Program | None = None,
+        kernels: KernelOptions = _ANY_KERNELS,
     ) -> dict[str, Tensor]:
         """Runs the engine's program, or a `part` of it. Raises `BindError` for an input that it does not take."""
         program = part or self.program
@@ -80,7 +85,7 @@ class LoadedEngine:
         inputs = {name: feed[name] for name in program.inputs}
         with self._lock, section("infer"):
             self._check_weights(weights)
-            session = self._session(program, {name: tuple(value.shape) for name, value in inputs.items()})
+            session = self._session(program, {name: tuple(value.shape) for name, value in inputs.items()}, kernels)
             return session.run(inputs, weights, as_graph)
 
     def release_memory(self) -> None:
@@ -97,17 +102,15 @@ class LoadedEngine:
             self.release_memory()
             self._runner = None
 
-    def _session(self, program: Program, shapes: Mapping[str, Sizes]) -> Session:
-        key = *shapes.items(), *program.outputs
+    def _session(self, program: Program, shapes: Mapping[str, Sizes], kernels: KernelOptions) -> Session:
+        key = *shapes.items(), *program.outputs, kernels
         session = self._sessions.pop(key, None)
         if session is None:
             if program is self.program:
                 program.check_shapes(shapes)
-            if self._reloads and self.runner.needs_reload:
-                self.close()
             if len(self._sessions) >= _KEPT_SHAPES:
                 self._sessions.pop(next(iter(self._sessions))).close()
-            session = self.runner.session(program, shapes)
+            session = self.runner.session(program, shapes, kernels)
         self._sessions[key] = session
         return session
 

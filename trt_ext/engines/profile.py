@@ -43,7 +43,14 @@ class Range(NamedTuple):
     max: int
 
 
-_PROMPTS = Range(77, 77, 1540)
+_ONE, _PROMPTS = Range(1, 1, 1), Range(77, 77, 1540)
+_PICTURE_FAMILIES = ("vae", "upscaler")  # They take one picture at a time, and no prompt.
+_USUAL_SIDES = {
+    "sd2": Range(8, 96, 256),
+    **dict.fromkeys(("sdxl", "sdxl-refiner"), Range(8, 128, 320)),
+    "vae": Range(1, 128, 320),
+    "upscaler": Range(1, 24, 80),  # of a tile
+}
 
 
 @dataclass(frozen=True)
@@ -73,19 +80,26 @@ class Profile:
     @classmethod
     def any_prompt(cls, shape: Shape) -> Profile:
         """Fixed, but for the prompt's length."""
-        return replace(cls.fixed(shape), tokens=_PROMPTS).with_tokens(shape.tokens)
-
-    @classmethod
-    def for_size(cls, shape: Shape) -> Profile:
-        """That of a size's own shared engine. Only its few pieces that read the prompt are dynamic."""
-        return cls.any_prompt(shape) if shape.tokens > 1 else cls.fixed(shape)
+        tokens = Range(min(_PROMPTS.min, shape.tokens), _PROMPTS.opt, max(_PROMPTS.max, shape.tokens))
+        return replace(cls.fixed(shape), tokens=tokens)
 
     @classmethod
     def default(cls, family: str) -> Profile:
         """Reaches a 2x hires pass of the family's usual sizes, and 20 chunks of prompt."""
-        usual, largest = {"sd2": (96, 256), "sdxl": (128, 320), "sdxl-refiner": (128, 320)}.get(family, (64, 256))
-        side = Range(8, usual, largest)
+        side = _USUAL_SIDES.get(family, Range(8, 64, 256))
+        if family in _PICTURE_FAMILIES:
+            return cls(_ONE, side, side, _ONE)
         return cls(Range(1, 2, 8), side, side, _PROMPTS)
+
+    @classmethod
+    def for_call(cls, family: str, shape: Shape) -> Profile | None:
+        """The default one if it takes `shape`, else one for every size up to the limits. None past those."""
+        default = cls.default(family)
+        height, width = Range(1, default.height.max, LIMITS.height), Range(1, default.width.max, LIMITS.width)
+        widest = replace(default, height=height, width=width)
+        if family not in _PICTURE_FAMILIES:
+            widest = replace(widest, batch=Range(1, 2, 2), tokens=Range(1, default.tokens.opt, LIMITS.tokens))
+        return next((profile for profile in (default, widest) if not profile.gaps(shape)), None)
 
     @cached_property
     def corners(self) -> tuple[Shape, Shape, Shape]:
@@ -102,15 +116,15 @@ class Profile:
         """Whether at most the prompt's length varies."""
         return all(sizes.min == sizes.max for sizes in (self.batch, self.height, self.width))
 
-    def with_tokens(self, tokens: int) -> Profile:
-        """Widened, if need be, to take a prompt of that length."""
-        low, best, high = self.tokens
-        return replace(self, tokens=Range(min(low, tokens), best, max(high, tokens)))
-
     def misses(self, shape: Shape) -> list[str]:
         """The axes along which `shape` lies outside."""
         low, _, high = self.corners
         return [axis for i, axis in enumerate(Shape._fields) if not low[i] <= shape[i] <= high[i]]
+
+    def gaps(self, shape: Shape) -> list[str]:
+        """As `misses`, but a batch above a dynamic range is run in parts."""
+        splits = self.batch.min == 1 < self.batch.max < shape.batch
+        return [axis for axis in self.misses(shape) if not (axis == "batch" and splits)]
 
     def span(self, axis: str) -> str:
         low, _, high = (shown(axis, size) for size in getattr(self, axis))

@@ -72,6 +72,7 @@ class Program:
     steps: tuple[Step, ...]
     profiles: tuple[dict[str, Corners], ...] = ()  # only of somebody's model; `tensors` shows the first
     bounds: dict[str, Sizes] = field(default_factory=dict)  # outputs' shapes for the largest inputs, where known
+    piece_ids: tuple[str, ...] = ()  # equal where another engine can use the same plan; empty where none can
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Program:
@@ -82,7 +83,8 @@ class Program:
         ]
         bounds = {name: tuple(shape) for name, shape in data["bounds"].items()}
         steps = tuple(Step(*step) for step in data["steps"])
-        return cls(data["runner"], tuple(map(TensorSpec._make, tensors)), steps, tuple(profiles), bounds)
+        piece_ids = tuple(data.get("piece_ids", ()))  # Release 0.1.0 recorded none.
+        return cls(data["runner"], tuple(map(TensorSpec._make, tensors)), steps, tuple(profiles), bounds, piece_ids)
 
     @cached_property
     def inputs(self) -> dict[str, TensorSpec]:
@@ -104,6 +106,14 @@ class Program:
     def last_use(self) -> dict[str, int]:
         """The index of the last step that touches each tensor."""
         return {name: index for index, step in enumerate(self.steps) for name in step.names.values()}
+
+    @cached_property
+    def last_used_by(self) -> list[list[str]]:
+        """For each step, the tensors that no later one touches."""
+        names: list[list[str]] = [[] for _ in self.steps]
+        for name, index in self.last_use.items():
+            names[index].append(name)
+        return names
 
     def listed(self, role: Role) -> list[TensorInfo]:
         infos = []

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from onnx import numpy_helper
 
+from ..errors import LoadError
 from ..graph import pieces
 from ..graph.nodes import ATTENTION, Dim, Graph
 from ..graph.onnx_file import to_model
@@ -31,6 +34,7 @@ class GraphRecipe:
     profile: Profile
     toolchain: Toolchain
     baked: bool = False  # the weights then lie beside the engine being written, as KEY.npy
+    relatives: tuple[Path, ...] = ()  # engines of the same toolchain, whose pieces are not built again
 
     def bakes(self, shape: Sequence[object]) -> bool:
         """Biases and gains stay inputs, out of reach of fusions: one in TensorRT for RTX 1.6 loses a constant bias."""
@@ -48,17 +52,20 @@ class GraphRecipe:
         def baked_of(part: pieces.Piece) -> list[str]:
             return [name for name in part.graph.weights if self.bakes(part.graph.types[name].shape)]
 
-        def compiled(part: pieces.Piece) -> bytes:
+        def compiled(form: str, part: pieces.Piece) -> bytes:
+            if form in borrowed:
+                return borrowed[form]
             stored = [numpy_helper.from_array(weight(part.names[name]), name) for name in baked_of(part)]
             return self._compile(part.graph, to_model(part.graph, stored).SerializeToString())
 
-        forms = [index if baked_of(part) else _form(part.graph) for index, part in enumerate(parts)]
+        forms = [f"baked {index}" if baked_of(part) else self._id_of(part.graph) for index, part in enumerate(parts)]
         distinct = dict(zip(forms, parts, strict=True))
+        borrowed = self._borrow(distinct)
         builders = 1 if self.toolchain.runner == REFERENCE else flavour().builds_at_once
         with archive.writing(path) as file, ThreadPoolExecutor(builders) as pool:
             progress("build", 0)
-            built: dict[object, int] = {}
-            for form, plan in zip(distinct, pool.map(compiled, distinct.values()), strict=True):
+            built: dict[str, int] = {}
+            for form, plan in zip(distinct, pool.map(compiled, distinct, distinct.values()), strict=True):
                 built[form] = file.add_piece(plan)
                 progress("build", len(built) / len(distinct))
             steps = []
@@ -73,7 +80,23 @@ class GraphRecipe:
                 *(self._spec(graph, key, "weight") for key in ([] if self.baked else unbaked)),
             )
             held = {key: weight(key) for key in unbaked} if self.baked else {}
-            file.finish(Program(self.toolchain.runner, tensors, tuple(steps)), held)
+            ids = () if self.baked else tuple(distinct)
+            file.finish(Program(self.toolchain.runner, tensors, tuple(steps), piece_ids=ids), held)
+
+    def _id_of(self, piece: Graph) -> str:
+        """Covers all that the piece's plan depends on, but for the toolchain."""
+        ranges = [self._sizes(piece, name) for name in piece.inputs]
+        return hashlib.sha256(to_model(piece).SerializeToString() + repr(ranges).encode()).hexdigest()[:24]
+
+    def _borrow(self, wanted: Collection[str]) -> dict[str, bytes]:
+        found: dict[str, bytes] = {}
+        for path in self.relatives:
+            with suppress(LoadError):  # What is damaged or has just been removed is built anew.
+                file = archive.EngineFile(path)
+                ids = file.program.piece_ids if file.program else ()
+                if any(each in wanted and each not in found for each in ids):
+                    found |= {each: plan for each, plan in zip(ids, file.pieces(), strict=True) if each in wanted}
+        return found
 
     def _compile(self, piece: Graph, model: bytes) -> bytes:
         if self.toolchain.runner == REFERENCE:
@@ -89,7 +112,3 @@ class GraphRecipe:
         return TensorSpec(
             name, role, dtype, low, best, high, tuple(str(d) if isinstance(d, Dim) else "" for d in shape)
         )
-
-
-def _form(piece: Graph) -> bytes:
-    return to_model(piece).SerializeToString()

@@ -13,11 +13,11 @@ from ..runtime.extras import require
 from .archive import EngineFile
 from .binding import Binding
 from .program import Program, Sizes
+from .torch_kernels import KernelOptions
 
 
 class ReferenceRunner:
     device = torch.device("cpu")
-    needs_reload = False
 
     def __init__(self, file: EngineFile, program: Program) -> None:
         ort = require("onnxruntime", "The reference runner")
@@ -37,7 +37,7 @@ class ReferenceRunner:
     def activate(self) -> None:
         """Nothing is compiled."""
 
-    def session(self, program: Program, shapes: Mapping[str, Sizes]) -> ReferenceSession:
+    def session(self, program: Program, shapes: Mapping[str, Sizes], options: KernelOptions) -> ReferenceSession:
         return ReferenceSession(self, program, shapes)
 
     def release(self) -> None:

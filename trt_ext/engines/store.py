@@ -32,8 +32,7 @@ _RECORDS = {NETWORK: ".json", ONNX: ".source"}
 _RECORD_START = re.compile(rb'\{\s*"format": \d')
 # These follow an engine's id in the names of its other files. The eight digits stand for a model of GPU.
 _KERNELS = re.compile(r"\.[0-9a-f]{8}\.kernels")
-_MEASUREMENTS = re.compile(r"\.verdicts|\.[0-9a-f]{8}\.twins")
-AUTOMATIC = ".automatic"
+_MEASUREMENTS = re.compile(r"\.verdicts|\.precise|\.[0-9a-f]{8}\.(choices|twins)")
 _EXPORTS = "onnx"
 _EXPORT_FOLDER = re.compile(rf".*-{ID.pattern}")
 _STEM_LENGTH = 60  # A name may take 255 bytes, and a whole path on Windows 260 characters.
@@ -90,7 +89,7 @@ class Store:
                 # The record goes last, so that a removal which fails halfway can be repeated.
                 beside = [*self._beside(path, _KERNELS), *self._beside(path, _MEASUREMENTS)]
                 beside += [checksums.path_of(path)] if checksums.is_ours(path) else []
-                for file in (path, *beside, path.with_suffix(AUTOMATIC), _record_of(path)):
+                for file in (path, *beside, _record_of(path)):
                     delete(file)
 
     def sweep(self) -> None:

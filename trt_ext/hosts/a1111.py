@@ -10,6 +10,7 @@ import torch
 from modules import sd_hijack, sd_models, sd_unet, shared
 from torch import nn
 
+from ..engines.torch_kernels import HostAttention, xformers_attention
 from ..models.table import Model
 from ..swap.network import Network
 from ..swap.reasons import Reason, Why, unusable
@@ -45,8 +46,9 @@ class A1111(Adapter):
     def vae(self) -> nn.Module | None:
         return getattr(sd_models.model_data.sd_model, "first_stage_model", None)
 
-    def attention(self) -> str:
-        return sd_hijack.model_hijack.optimization_method or "no attention optimisation"
+    def attention(self) -> HostAttention:
+        name = sd_hijack.model_hijack.optimization_method or "no attention optimisation"
+        return HostAttention(name, xformers_attention if name == "xformers" else None)
 
     def translator(self, denoiser: nn.Module, model: Model) -> DenoiserTranslator:
         return _Translator(denoiser, model, self.rules)

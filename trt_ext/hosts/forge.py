@@ -14,6 +14,7 @@ from modules import sd_models, sd_samplers_common
 from torch import Tensor
 from torch.nn import Module
 
+from ..engines.torch_kernels import HostAttention
 from ..models.table import Model
 from ..swap.additions import Additions
 from ..swap.network import Derivation, Network
@@ -93,10 +94,12 @@ class Forge(Adapter):
     def vae(self) -> Module | None:
         return getattr(_forge_object("vae"), "first_stage_model", None)
 
-    def attention(self) -> str:
+    def attention(self) -> HostAttention:
         homes = {"backend.attention": "attention_function", "ldm_patched.ldm.modules.attention": "optimized_attention"}
         chosen = (getattr(sys.modules.get(home), name, None) for home, name in homes.items())
-        return getattr(next(filter(None, chosen), None), "__name__", "unknown attention")
+        function = next(filter(None, chosen), None)
+        name = getattr(function, "__name__", "unknown attention")
+        return HostAttention(name, function if any(word in name for word in ("sage", "flash", "xformers")) else None)
 
     def translator(self, denoiser: Module, model: Model) -> DenoiserTranslator:
         return _Translator(denoiser, model, self.rules, self._built_in)

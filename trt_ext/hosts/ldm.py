@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from ..engines.torch_kernels import HostAttention
 from ..models.controlnet import GUIDE
 from ..models.table import CONTROLNET, Model, denoiser_for
 from ..swap.additions import Additions
@@ -38,7 +39,7 @@ class Adapter(ABC):
         """The loaded model's. Loads nothing."""
 
     @abstractmethod
-    def attention(self) -> str:
+    def attention(self) -> HostAttention:
         """The attention back end that PyTorch would use."""
 
     @abstractmethod

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,6 +14,9 @@ from .interface import Interface, Writer, interface
 from .live import Aside, Expected, Live
 from .unet import live as unet_live
 from .unet.graph import deep_features_join, unet_graph
+
+# It is part of an engine's id. Raise it with a change of the graphs that should replace the engines that users have.
+REVISION = 2
 
 
 class Axis(NamedTuple):
@@ -37,13 +40,13 @@ class Model:
     precisions: Collection[str] | None = None  # the types in which the host must compute; None allows any
     # In fp16, sound engines differ from PyTorch by about 0.01, and the wrong ones seen by 0.04 or more.
     tolerance: float = 0.02
-    wider_tolerances: Mapping[str, float] = field(default_factory=dict)  # by the host's type
     compares_pixels: bool = False  # the error is then the largest difference of a pixel, not the relative L2 norm
     aside: Aside = lambda name: False
     # These run the host's layers ahead of the graph and behind it. They get the module, its design and a map.
     before: Callable[[Any, Any, Any], Any] | None = None
     after: Callable[[Any, Any, Any], Any] | None = None
     is_sampled: bool = False  # it runs at each step of a sampler, so a little VRAM for copies pays off
+    replays: bool = True  # as a CUDA graph; one long call a picture would only pay for the capture
     steers: bool = False  # its result is an input of the denoiser
     has_fp8: bool = False
     deep_features_join: Callable[[Any], str] | None = None  # for step caching; see `engines/shallow.py`
@@ -90,7 +93,7 @@ VAE_DECODER = Model(
     axes=_map_axes(1),
     layers=(*_BLOCK_LAYERS, "Module"),  # LDM's stages are bare modules
     expected=vae.expected,
-    wider_tolerances={"bfloat16": 0.035},  # it has three bits fewer than the engine, so most of the error is PyTorch's
+    replays=False,
     aside=vae.ASIDE["vae-decoder"].match,
     before=vae.decoder_start,
 )

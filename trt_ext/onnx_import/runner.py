@@ -14,22 +14,32 @@ from ..engines.binding import Binding
 from ..engines.memory import typed_view
 from ..engines.plans import Context
 from ..engines.program import Program, Sizes
+from ..engines.tensorrt_pieces import TensorRtPieces
 from ..engines.tensorrt_runner import TensorRtRunner
 from ..engines.tensorrt_session import TensorRtSession
+from ..engines.torch_kernels import KernelOptions
 from ..errors import BindError, LoadError, RunError
 from ..runtime.flavours import flavour
 from .plans import UNCAPTURABLE, describe
 
 
 class ForeignRunner(TensorRtRunner):
+    """Each shape has a context of its own, since a context is tied to one profile and specialises its kernels."""
+
+    _spare: Context | None = None
+
+    def activate(self) -> None:  # type: ignore[override]
+        with torch.cuda.device(self.device):
+            self._spare = self.loader.create_context(self.plans[0])
+
     def _program_of(self, file: EngineFile) -> Program:
         return file.program or describe(self.plans[0])
 
     def session(  # type: ignore[override]
-        self, program: Program, shapes: Mapping[str, Sizes]
+        self, program: Program, shapes: Mapping[str, Sizes], options: KernelOptions
     ) -> TensorRtSession | WaitingSession:
         with torch.cuda.device(self.device):
-            own = self.new_context(0)
+            own, self._spare = self._spare or self.loader.create_context(self.plans[0]), None
             plan, context, logger = self.plans[0], own.execution, flavour().logger
             if profile := self.program.check_shapes(shapes):
                 if not context.set_optimization_profile_async(profile, self.workspace.stream.cuda_stream):
@@ -44,7 +54,11 @@ class ForeignRunner(TensorRtRunner):
                 or any(-1 in tuple(context.get_tensor_shape(name)) for name in self.program.outputs)
             ):
                 return WaitingSession(self, own, shapes)
-            return TensorRtSession(self, program, lambda piece, shapes: own, shapes)
+            return TensorRtSession(self, program, TensorRtPieces(self.plans, [own]), shapes, options)
+
+    def __del__(self) -> None:
+        self._spare = None  # before its plan
+        super().__del__()
 
 
 class WaitingSession:

@@ -15,16 +15,17 @@ from ..engines.loaded import LoadedEngine, Runner, open_runner
 from ..engines.profile import Shape
 from ..engines.program import Program
 from ..engines.shallow import Parts, parts_of
+from ..engines.torch_kernels import KernelOptions
 from ..errors import DamagedError
 from .call import SAMPLE, Call, Result, is_finite, relative_error
-from .check import tolerance_of
+from .comparison import tolerance_of
 from .deep_features import shallow_step
 from .fp8 import Calibrations
 from .reasons import Reason, Refused, Why
 from .state import PassState
 from .weights import is_tight, room_for
 
-_KEPT_ENGINES = 16  # a Forge's tiled VAE goes through a dozen shapes
+_KEPT_ENGINES = 16  # each combination of features has one
 
 
 class Execution:
@@ -33,15 +34,17 @@ class Execution:
         self._cache, self._calibrations = cache, Calibrations()
         self._parts: dict[tuple[Entry, Shape], Parts] = {}  # those that were seen to give what the whole engine gives
 
-    def whole(self, entry: Entry, state: PassState, call: Call) -> Result:
-        return call.answer(self._outputs(entry, state, call, None, {}))
+    def whole(self, entry: Entry, state: PassState, call: Call, kernels: KernelOptions) -> Result:
+        return call.answer(self._outputs(entry, state, call, kernels, None, {}))
 
-    def with_step_caching(self, entry: Entry, state: PassState, call: Call) -> tuple[Result, bool]:
+    def with_step_caching(
+        self, entry: Entry, state: PassState, call: Call, kernels: KernelOptions
+    ) -> tuple[Result, bool]:
         """The result, and whether it came from an earlier step's deep features."""
         assert call.model.deep_features_join
         self.weights_for(entry, state, call)  # a refusal must come before the engine is loaded
         state.weights.follow_all(call.network)
-        key, outputs = (entry, call.shape), partial(self._outputs, entry, state, call)
+        key, outputs = (entry, call.shape), partial(self._outputs, entry, state, call, kernels)
         program, join = self._engine(entry, call.device).program, call.model.deep_features_join(call.design)
         parts, conditions = self._parts.get(key) or parts_of(program, join), (key, state.weights.changes)
         if (result := state.deep.reuse(call, conditions, parts, outputs)) is not None:
@@ -69,11 +72,18 @@ class Execution:
             self.engines.pop(entry).close()
 
     def _outputs(
-        self, entry: Entry, state: PassState, call: Call, part: Program | None, more: dict[str, Tensor]
+        self,
+        entry: Entry,
+        state: PassState,
+        call: Call,
+        kernels: KernelOptions,
+        part: Program | None,
+        more: dict[str, Tensor],
     ) -> list[Tensor]:
         weights = self.weights_for(entry, state, call)
         engine = self._engine(entry, call.device)
-        outputs = _run_in_parts(engine, part, call.feed() | more, weights)
+        run = partial(engine.run, weights=weights, as_graph=call.model.replays, part=part, kernels=kernels)
+        outputs = _run_in_parts(run, call.feed() | more, engine.program.inputs[SAMPLE].max[0])
         if state.is_tight is None:
             state.is_tight = is_tight(engine.device)
         if state.is_tight:  # torch mostly gives the same block back, so the CUDA graph stays valid
@@ -87,8 +97,7 @@ class Execution:
                 raise Refused(Reason(Why.NO_MEMORY, f"Engine {entry.id} takes {entry.bytes / 2**30:.1f} GiB."))
             if len(self.engines) >= _KEPT_ENGINES:
                 self.engines.pop(next(iter(self.engines))).close()
-            # The cache names a file by what it holds, so it is safe to read again.
-            engine = LoadedEngine(partial(_load, self._cache, entry, device), reloads=True)
+            engine = LoadedEngine(partial(_load, self._cache, entry, device))
         self.engines[entry] = engine
         return engine
 
@@ -101,13 +110,10 @@ def _load(cache: EngineCache, entry: Entry, device: torch.device) -> Runner:
         raise
 
 
-def _run_in_parts(
-    engine: LoadedEngine, part: Program | None, feed: dict[str, Tensor], weights: Binding
-) -> list[Tensor]:
-    """A batch past the engine's range is run in equal parts, which share one CUDA graph."""
-    rows, most = len(feed[SAMPLE]), engine.program.inputs[SAMPLE].max[0]
-    if rows <= most:
-        return list(engine.run(feed, weights, part=part).values())
+def _run_in_parts(run: Callable[..., dict[str, Tensor]], feed: dict[str, Tensor], most: int) -> list[Tensor]:
+    """A batch of more than `most` rows is run in equal parts, which share one CUDA graph."""
+    if (rows := len(feed[SAMPLE])) <= most:
+        return list(run(feed).values())
     parts = zip(*(value.tensor_split(-(-rows // most)) for value in feed.values()), strict=True)
-    outputs = [engine.run(dict(zip(feed, each, strict=True)), weights, part=part).values() for each in parts]
+    outputs = [run(dict(zip(feed, each, strict=True))).values() for each in parts]
     return list(map(torch.cat, zip(*outputs, strict=True)))

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..engines.cache import Entry
-from ..engines.profile import Shape
+from ..engines.profile import LIMITS, Profile, Shape
 from ..engines.toolchain import Toolchain
 from ..models.architecture import Design
 from ..models.table import Model
+from ..models.unet.recognise import family
 from .reasons import Reason, Why
 
 MENDED_BY_A_BUILD = (Why.NO_ENGINE, Why.NO_FEATURE_ENGINE, Why.NOT_COVERED)
@@ -28,9 +29,13 @@ class Need(NamedTuple):
     shape: Shape
 
     @property
-    def size(self) -> Need:
-        """The same need, whatever the prompt."""
-        return self._replace(shape=self.shape._replace(tokens=0))
+    def profile(self) -> Profile | None:
+        """The ranges that such an engine is built with. None for a shape past the limits."""
+        return Profile.for_call(family(self.architecture), self.shape)
+
+    @property
+    def too_large(self) -> Reason:
+        return Reason(Why.NOT_COVERED, f"{self.shape} is past the limit of {LIMITS}.")
 
 
 class Outcome(NamedTuple):

@@ -1,7 +1,8 @@
-"""Chooses the engine for a shape: the fastest that passed its check, if it beats PyTorch."""
+"""Chooses the engine for a shape: the first in a fixed order that passes its check and beats PyTorch."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
@@ -11,11 +12,11 @@ import torch
 from ..engines.cache import Entry
 from ..engines.profile import Shape, shown
 from .call import Call
-from .check import Check
+from .check import Check, Speed
 from .faults import FAULTS, reason_for
 from .pace import Pace
 from .reasons import Reason, Why
-from .verdicts import Verdict
+from .state import Options
 
 _SPOKEN = {"tokens": "number of tokens"}
 
@@ -23,55 +24,54 @@ _SPOKEN = {"tokens": "number of tokens"}
 class Route(NamedTuple):
     target: Entry | Reason
     pace: Pace | None = None  # where speed decided
+    precise: bool = False  # the engine runs only kernels that accumulate in fp32
 
     def timing(self, device: torch.device) -> AbstractContextManager[None]:
         return self.pace.timing(device) if self.pace else nullcontext()
 
 
-def choose(entries: Sequence[Entry], call: Call, check: Check, measure_again: bool, insist: bool) -> Route:
-    """`entries` fit the weights. With `insist`, the most specialised engine that passes is taken, however slow."""
-    covering = [entry for entry in entries if not misses(entry, call.shape)]
+def choose(entries: Sequence[Entry], call: Call, check: Check, measure_again: bool, options: Options) -> Route:
+    """`entries` fit the weights. Where none is taken, the reason is the first one's."""
+    covering = [entry for entry in entries if not entry.profile.gaps(call.shape)]
     if not covering:
         return Route(_not_covered(entries, call.shape))
-    speeds: dict[Entry, Verdict] = {}
-    problems: list[Reason] = []
-    for entry in covering:
+    refusals: list[Route] = []
+
+    def is_slower(speed: Speed) -> bool:
+        return speed.engine_ms >= speed.pytorch_ms and not options.insist
+
+    def pace(speed: Speed, expected_ms: float) -> Pace | None:
+        return Pace(expected_ms, check.has_timed) if speed.shape == call.shape and not options.insist else None
+
+    for entry in sorted(covering, key=lambda entry: _precedence(entry, options.baked)):
         try:
-            speeds[entry] = check.speed(entry, measure_again)
+            speed = None if measure_again else check.known_speed(entry)
+            if not (speed and is_slower(speed)):
+                speed = check.require_pass(entry, speed)
         except FAULTS as fault:
-            problems.append(reason_for(fault, call.device))
-    by_speed = sorted(speeds, key=lambda entry: speeds[entry].engine_ms)
-    for entry in sorted(speeds, key=_specialisation, reverse=True) if insist else by_speed:
-        _, engine_ms, pytorch_ms, _ = speeds[entry]
-        if engine_ms >= pytorch_ms and not insist:
-            detail = f"A step takes {pytorch_ms:.1f} ms against {engine_ms:.1f} ms."
-            return Route(Reason(Why.SLOWER, detail), Pace(pytorch_ms, check.has_timed))
-        try:
-            check.require_pass(entry)
-        except FAULTS as fault:
-            problems.append(reason_for(fault, call.device))
-        else:
-            return Route(entry, None if insist else Pace(engine_ms, check.has_timed))
-    return Route(problems[0])
+            refusals.append(Route(reason_for(fault, call.device)))
+            continue
+        if not is_slower(speed):
+            return Route(entry, pace(speed, speed.engine_ms), check.is_precise(entry))
+        detail = f"A step takes {speed.pytorch_ms:.1f} ms against {speed.engine_ms:.1f} ms."
+        refusals.append(Route(Reason(Why.SLOWER, detail), pace(speed, speed.pytorch_ms)))
+    return refusals[0]
 
 
-def misses(entry: Entry, shape: Shape) -> list[str]:
-    """The axes along which the engine falls short. A batch above a dynamic range is run in parts."""
-    splits = entry.profile.batch.min == 1 < entry.profile.batch.max < shape.batch
-    return [axis for axis in entry.profile.misses(shape) if not (axis == "batch" and splits)]
-
-
-def _specialisation(entry: Entry) -> tuple[bool, bool, bool]:
-    return entry.kind == "baked", entry.profile.is_fixed, entry.profile.has_one_size
+def _precedence(entry: Entry, wants_baked: bool) -> tuple[object, ...]:
+    """Today's graph comes first. Then comes what the user has asked for: baked weights, and the narrowest ranges."""
+    is_shared, (low, _, high) = entry.kind == "shared", entry.profile.corners
+    spans = [most - least + 1 for least, most in zip(low, high, strict=True)]
+    return wants_baked and is_shared, not entry.is_current, is_shared, math.prod(spans[:3]), spans[3]
 
 
 def _not_covered(entries: Sequence[Entry], shape: Shape) -> Reason:
     if not entries:
         return Reason(Why.NO_ENGINE)
-    nearest = min(entries, key=lambda entry: (entry.profile.has_one_size, len(misses(entry, shape))))
+    nearest = min(entries, key=lambda entry: (entry.profile.has_one_size, len(entry.profile.gaps(shape))))
     gaps = [
         f"{_SPOKEN.get(axis, axis)} is {shown(axis, getattr(shape, axis))}, "
         f"and the nearest engine takes {nearest.profile.span(axis)}"
-        for axis in misses(nearest, shape)
+        for axis in nearest.profile.gaps(shape)
     ]
     return Reason(Why.NOT_COVERED, f"The {'; the '.join(gaps)}.")

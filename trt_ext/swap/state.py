@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from enum import Enum, auto
 from typing import NamedTuple
 
 from .deep_features import DeepFeatures
@@ -13,19 +12,12 @@ from .step_caching import StepCaching
 from .weights import Weights
 
 
-class Waits(Enum):
-    """When a call waits for an engine of its own size to be built."""
-
-    NEVER = auto()
-    UNLESS_SERVED = auto()  # unless another engine beats PyTorch
-    ALWAYS = auto()
-
-
 class Options(NamedTuple):
-    waits: Waits = Waits.NEVER
+    waits: bool = False  # a call that no engine of today's graph covers waits for one to be built
     baked: bool = False  # only a baked engine ends the wait
     insist: bool = False  # an engine that passed its check is used even where it is slower
     fp8: bool = False
+    tensorrt_only: bool = False  # no other library's kernel runs, which shows what TensorRT alone does
     caching: StepCaching = StepCaching()
 
 

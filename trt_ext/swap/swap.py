@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -13,21 +12,23 @@ from ..engines import memory
 from ..engines.cache import EngineCache, Entry
 from ..engines.profile import Shape
 from ..engines.toolchain import REFERENCE, Toolchain
+from ..engines.torch_kernels import HostAttention, KernelOptions
 from ..errors import TrtExtError
 from ..models.architecture import in_fp8
 from ..models.features import purpose
 from ..runtime.gpu import gpu
 from . import fp8
 from .call import Call, Result, is_finite
-from .check import Check, Comparisons, Run
+from .check import Check, Comparisons
+from .comparison import Run
 from .execution import Execution
 from .faults import FAULTS, reason_for
 from .network import Outdated
 from .outcome import MENDED_BY_A_BUILD, Need, Outcome
 from .reasons import Reason, Refused, Why
-from .router import Route, choose, misses
+from .router import Route, choose
 from .setbacks import Setbacks
-from .state import PassState, Waits
+from .state import Options, PassState
 
 _TEMPORARY = (Why.FAILED, Why.NO_MEMORY, Why.UNCHECKED)  # such trouble may be over by the next job
 
@@ -45,7 +46,7 @@ class _Case(NamedTuple):
     fingerprint: str | None  # only where a baked engine holds these weights
     revision: int
     dtype: torch.dtype
-    insist: bool
+    options: Options
 
 
 class _Plan(NamedTuple):
@@ -54,6 +55,7 @@ class _Plan(NamedTuple):
     need: Need | None = None  # None where no engine at all could take the call
     case: _Case | None = None
     waits: bool = False  # for the need to be built
+    result: Result | None = None  # where the check has computed it already
 
 
 class Swap:
@@ -62,11 +64,11 @@ class Swap:
     An engine that is added to the cache comes into use at `refresh`, never in between.
     """
 
-    def __init__(self, cache: EngineCache, runner: str, attention: Callable[[], str]) -> None:
-        """`attention` names the host's attention back end."""
+    def __init__(self, cache: EngineCache, runner: str, attention: Callable[[], HostAttention]) -> None:
         self.cache, self.runner = cache, runner
         self.device: torch.device | None = None
-        self._attention, self._execution = attention, Execution(cache)
+        self._attention_now, self._execution = attention, Execution(cache)
+        self._attention = HostAttention("")  # as of the last `refresh`
         self._entries: list[Entry] | None = None
         self._routed_over: object = None
         self._routes: dict[_Case, Route] = {}
@@ -125,12 +127,15 @@ class Swap:
     def _execute(self, plan: _Plan, state: PassState, caches: bool) -> Answer:
         call, route = plan.call, plan.route
         if isinstance(entry := route.target, Entry) and plan.case:
+            kernels, is_cached = self._kernels(state, route.precise), False
             try:
                 if caches:  # it is not timed: the verdict is for whole steps
-                    result, is_cached = self._execution.with_step_caching(entry, state, call)
+                    result, is_cached = self._execution.with_step_caching(entry, state, call, kernels)
+                elif plan.result is not None:
+                    result = plan.result
                 else:
                     with route.timing(call.device):
-                        result, is_cached = self._execution.whole(entry, state, call), False
+                        result = self._execution.whole(entry, state, call, kernels)
                 call.network.confirm()
                 state.weights.allow_presuming(call.device)
                 if is_finite(result):
@@ -143,6 +148,8 @@ class Swap:
                 call.network.confirm()
                 route = self._settle(plan.case, Route(failure), state, call.device, frees=True)
         call.network.confirm()
+        if plan.result is not None and route is plan.route:
+            return Answer(plan.result, Outcome(route.target))
         with route.timing(call.device):
             return Answer(call.on_pytorch(), Outcome(route.target))
 
@@ -157,27 +164,26 @@ class Swap:
     def _plan_on_engine(self, call: Call, state: PassState) -> _Plan:
         need, options = Need(call.design, self._toolchain, call.shape), state.options
         entries, fingerprint = self._fitting(need, call, state)
-        wanted = [e for e in entries if (e.fingerprint or not options.baked) and e not in self.cache.damaged]
-        may_wait = options.waits is not Waits.NEVER and need not in state.builds
-        may_wait = may_wait and not any(e.profile.has_one_size and not e.profile.misses(need.shape) for e in wanted)
-        if may_wait and (options.waits is Waits.ALWAYS or not wanted):
+        wanted = [e for e in entries if (e.fingerprint if options.baked else e.is_current)]
+        is_there = any(not e.profile.gaps(need.shape) for e in wanted if e not in self.cache.damaged)
+        if options.waits and not is_there and need not in state.builds:
             return _Plan(call, Route(Reason(Why.NO_ENGINE)), need, waits=True)
-        covering = [entry for entry in entries if not misses(entry, need.shape)]
+        covering = [entry for entry in entries if not entry.profile.gaps(need.shape)]
         case = _Case(
             (call.design.id, need.shape),
             state.weights.checkpoint(call.network) if covering else "",
             fingerprint,
             call.network.inspection.revision,
             call.dtype,
-            options.insist or self.runner == REFERENCE,
+            Options(baked=options.baked, insist=options.insist or self.runner == REFERENCE),
         )
         known = self._routes.get(case)
         if covering and call.design.features.fp8 and (known is None or isinstance(known.target, Entry)):
-            self._execution.weights_for(covering[0], state, call)  # it calibrates on the real call, not on the check's
-        route = self._route(case, entries, call, state)
+            self._execution.weights_for(covering[0], state, call)  # it calibrates on the real call, even a blank one
+        route, result = self._route(case, entries, call, state)
         if isinstance(route.target, Reason) and route.target.why in MENDED_BY_A_BUILD:
             route = Route(state.builds.get(need) or route.target)
-        return _Plan(call, route, need, case, waits=may_wait and route.target not in wanted)
+        return _Plan(call, route, need, case, result=result)
 
     def _obstacle(self, call: Call) -> Reason | None:
         """Why no engine at all could take this call, if so."""
@@ -204,7 +210,8 @@ class Swap:
                 self._entries = entries = [each for each in self.cache.entries() if each.toolchain == self._toolchain]
             except TrtExtError as error:
                 raise Refused(Reason(Why.FAILED, str(error))) from None
-            if self._routed_over != (now := (entries, self._attention())):
+            self._attention = self._attention_now()
+            if self._routed_over != (now := (entries, self._attention)):
                 self._routes, self._setbacks, self._routed_over = {}, Setbacks(), now
                 self._execution.unload(lambda entry: entry not in entries)
         return self._entries
@@ -214,7 +221,7 @@ class Swap:
         design = call.design.id
         entries = [entry for entry in self._listed() if entry.architecture == design]
         shared = [entry for entry in entries if not entry.fingerprint]
-        if not any(entry.fingerprint and not misses(entry, need.shape) for entry in entries):
+        if not any(entry.fingerprint and not entry.profile.gaps(need.shape) for entry in entries):
             return shared, None
         fingerprint = state.weights.fingerprint(call)
         if fingerprint is None:
@@ -223,25 +230,32 @@ class Swap:
         fitting = [entry for entry in entries if entry.fits(fingerprint)]
         return fitting, fingerprint if fitting != shared else None
 
-    def _route(self, case: _Case, entries: list[Entry], call: Call, state: PassState) -> Route:
-        """Checks engines where the case is new, or where real steps no longer take the time that was measured."""
+    def _route(self, case: _Case, entries: list[Entry], call: Call, state: PassState) -> tuple[Route, Result | None]:
+        """Checks engines where the case is new, or where real steps no longer take the time that was measured.
+
+        A check gives the call's result on the way.
+        """
         route = self._routes.get(case)
         if route is None and (reason := self._setbacks.standing(case.need, call.device)):
             route = self._routes[case] = Route(reason)
         if route is not None and not (route.pace and route.pace.has_changed()):
-            return route
+            return route, None
         call.network.confirm()
 
         def runner_of(entry: Entry) -> Run:
             self._execution.weights_for(entry, state, call)  # a refusal must come before the check has cost anything
-            return partial(self._execution.whole, entry, state)
+            return lambda call, precise: self._execution.whole(entry, state, call, self._kernels(state, precise))
 
         check = Check(self._comparisons, call, case.fingerprint or case.checkpoint, self._conditions(call), runner_of)
-        route = choose(entries, call, check, measure_again=route is not None, insist=case.insist)
+        route = choose(entries, call, check, measure_again=route is not None, options=case.options)
         uses = purpose(call.design.network, call.design.features)
         if route.target == Reason(Why.NO_ENGINE) and uses and call.model.is_sampled:
             route = Route(Reason(Why.NO_FEATURE_ENGINE, f"{', '.join(uses)}."))
-        return self._settle(case, route, state, call.device, frees=bool(entries) and isinstance(route.target, Reason))
+        frees = bool(entries) and isinstance(route.target, Reason)
+        return self._settle(case, route, state, call.device, frees), check.result_of(route.target)
+
+    def _kernels(self, state: PassState, precise: bool) -> KernelOptions:
+        return KernelOptions(precise, state.options.tensorrt_only, self._attention)
 
     def _settle(self, case: _Case, route: Route, state: PassState, device: torch.device, frees: bool) -> Route:
         """The route holds until `refresh`. With `frees`, the memory that was taken for an engine goes to PyTorch."""
@@ -259,7 +273,7 @@ class Swap:
         card = gpu(call.device.index or 0) if call.device.type == "cuda" else None
         machine = f"{card.name}, driver {card.driver}" if card else "CPU"
         precision = "" if call.model.precisions else f", {call.dtype}"
-        return f"{machine}, torch {torch.__version__}, {self._attention()}{precision}"
+        return f"{machine}, torch {torch.__version__}, {self._attention.name}{precision}"
 
 
 def _is_temporary(target: Entry | Reason) -> bool:

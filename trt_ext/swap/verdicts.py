@@ -1,4 +1,7 @@
-"""The results of checks, kept beside each engine as ID.verdicts. Only the times are used again; the tab shows all."""
+"""What checks have found, kept beside each engine. A stored pass is only for the tab to show.
+
+ID.verdicts has the errors and times, and ID.precise the checkpoints that need kernels which accumulate in fp32.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +13,7 @@ from ..engines.cache import Entry
 from ..engines.profile import Shape
 from ..files import MALFORMED, read_json, replacing, sealed, unsealed
 
+_MOST_PRECISE = 200  # Each set of merged LoRAs counts as a checkpoint.
 _log = logging.getLogger("trt_ext")
 
 
@@ -48,8 +52,23 @@ def store(entry: Entry, conditions: str, shape: Shape, verdict: Verdict) -> None
         for conditions, by_shape in verdicts.items()
         for shape, verdict in by_shape.items()
     ]
+    _write(entry, ".verdicts", rows)
+
+
+def needing_precision(entry: Entry) -> list[str]:
     try:
-        with replacing(entry.path.with_suffix(".verdicts")) as draft:
-            draft.write_text(json.dumps(rows), encoding="utf-8")
+        return list(map(str, unsealed(read_json(entry.path.with_suffix(".precise")))["checkpoints"]))
+    except (OSError, *MALFORMED):
+        return []
+
+
+def note_need_of_precision(entry: Entry, checkpoint: str) -> None:
+    _write(entry, ".precise", sealed({"checkpoints": [*needing_precision(entry), checkpoint][-_MOST_PRECISE:]}))
+
+
+def _write(entry: Entry, suffix: str, data: object) -> None:
+    try:
+        with replacing(entry.path.with_suffix(suffix)) as draft:
+            draft.write_text(json.dumps(data), encoding="utf-8")
     except OSError as error:
         _log.warning("The check of engine %s cannot be saved (%s), so it will be repeated.", entry.id, error)

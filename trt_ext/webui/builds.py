@@ -26,7 +26,6 @@ State = Literal["queued", "running", "done", "failed", "cancelled"]
 
 
 class Urgency(IntEnum):
-    SHAPE = 0  # a shape that was used again
     COVERAGE = 1  # a model's first engine
     ASKED = 2
     AWAITED = 3  # a job stands still for it, so it is neither paused nor held for memory
@@ -40,7 +39,6 @@ class Build(Control):
     urgency: Urgency
     bake: Weights | None = None
     device: int = 0
-    seconds_spent: float = 0  # on its shape; among builds of one urgency, the largest goes first
     replaces: Entry | None = None  # It is deleted once this build has succeeded.
     id: int = field(default_factory=itertools.count(1).__next__)
     state: State = "queued"
@@ -71,14 +69,12 @@ class Build(Control):
 
 
 class BuildQueue:
-    """`short_of_memory` holds builds back; `on_built` is told of each new engine."""
+    """`short_of_memory` holds builds back."""
 
-    def __init__(
-        self, cache: EngineCache, short_of_memory: Callable[[], bool], on_built: Callable[[Entry], None]
-    ) -> None:
+    def __init__(self, cache: EngineCache, short_of_memory: Callable[[], bool]) -> None:
         self.paused = False
         self.waiting_for_memory = False
-        self._cache, self._short_of_memory, self._on_built = cache, short_of_memory, on_built
+        self._cache, self._short_of_memory = cache, short_of_memory
         self._builds: list[Build] = []
         self._given_up: dict[object, Build] = {}
         self._changed = threading.Condition()
@@ -96,7 +92,7 @@ class BuildQueue:
         """
         with self._changed:
             if same := next((b for b in self._builds if b.open and not b._stop and b._key() == build._key()), None):
-                same.urgency, same.seconds_spent = max(same.urgency, build.urgency), build.seconds_spent
+                same.urgency = max(same.urgency, build.urgency)
                 same.asked |= build.asked
                 self._changed.notify_all()
                 return same
@@ -109,8 +105,6 @@ class BuildQueue:
                 *(b for b in self._builds if b.open),
                 build,
             ]
-            if build.urgency >= Urgency.ASKED:
-                self._put_back(lambda running: running.urgency == Urgency.SHAPE)
             if self._worker is None:
                 self._worker = threading.Thread(target=self._work, name="trt-ext builds", daemon=True)
                 self._worker.start()
@@ -133,8 +127,9 @@ class BuildQueue:
         """A running build stops, and starts again later."""
         with self._changed:
             self.paused = paused
-            if paused:
-                self._put_back(lambda running: running.urgency != Urgency.AWAITED)
+            for build in self._builds:
+                if paused and build.state == "running" and not build._stop and build.urgency != Urgency.AWAITED:
+                    build._stop = "queued"
             self._changed.notify_all()
 
     def drop_automatic(self) -> None:
@@ -151,11 +146,6 @@ class BuildQueue:
             if build.open and build.urgency == Urgency.AWAITED:
                 build.urgency = Urgency.ASKED if build.asked else Urgency.COVERAGE
 
-    def _put_back(self, chosen: Callable[[Build], bool]) -> None:
-        for build in self._builds:
-            if build.state == "running" and not build._stop and chosen(build):
-                build._stop = "queued"
-
     def _work(self) -> None:
         while build := self._next():
             build.low_priority = build.urgency != Urgency.AWAITED
@@ -163,10 +153,8 @@ class BuildQueue:
             try:
                 build.entry = self._cache.build(
                     *(build.architecture, build.profile, build.toolchain, build.bake, build, build.device),
-                    automatic=not build.asked,
                     replaces=build.replaces,
                 )
-                self._on_built(build.entry)
                 state = "done"
             except BuildCancelled:
                 state = "cancelled"
@@ -174,8 +162,6 @@ class BuildQueue:
                 build.error = str(error)
                 _log.warning("An engine could not be built. %s", error, exc_info=not isinstance(error, TrtExtError))
             with self._changed:
-                if build.entry and build.asked:  # A user may have asked for it while it ran.
-                    self._cache.keep(build.entry)
                 if state == "failed":
                     self._given_up[build._key()] = build
                 build.state = (build._stop or state) if state == "cancelled" else state
@@ -188,7 +174,7 @@ class BuildQueue:
         """Waits for a build that may start. When none is queued it returns None, and the worker ends."""
         with self._changed:
             while queued := [build for build in self._builds if build.state == "queued"]:
-                build = max(queued, key=lambda build: (build.urgency, build.seconds_spent))
+                build = max(queued, key=lambda build: build.urgency)
                 awaited = build.urgency == Urgency.AWAITED
                 self.waiting_for_memory = not awaited and not self.paused and self._short_of_memory()
                 if awaited or not (self.paused or self.waiting_for_memory):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import threading
-import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,12 +13,13 @@ from torch.nn import Module
 
 from ..engines.cache import EngineCache
 from ..engines.toolchain import chosen_runner
+from ..engines.torch_kernels import HostAttention
 from ..hosts.pictures import PictureTranslator
 from ..models.table import MODELS, UNET, Model, denoiser_for
 from ..swap.outcome import Ledger, Need, Outcome, Record
 from ..swap.passes import Pass
 from ..swap.reasons import Reason, Why
-from ..swap.state import Options, Waits
+from ..swap.state import Options
 from ..swap.step_caching import StepCaching
 from ..swap.swap import Swap
 from ..swap.translator import Translator
@@ -71,7 +71,7 @@ class Controller:
             if self._sampling:  # a sampler within a sampler
                 yield self._sampling.running.record
                 return
-            with self._pass(preparation, covers=preparation == settings.BACKGROUND) as running:
+            with self._pass(preparation) as running:
                 self._sampling = _Sampling(running, _options(preparation)._replace(fp8=fp8, caching=caching))
                 try:
                     self._follow_denoiser(self._sampling)
@@ -83,9 +83,7 @@ class Controller:
 
     @contextmanager
     def picturing(self, network: str, module: Module, preparation: str) -> Iterator[Record]:
-        """Such a network gets engines for one size only: a dynamic one takes longer to prepare for each new size than
-        PyTorch needs for the whole pass. A live preview's calls, on another thread, are left alone.
-        """
+        """A live preview's calls, on another thread, are left alone."""
         with self._lock:
             if network in self._picturing:  # a pass within a pass
                 yield Record()
@@ -118,16 +116,16 @@ class Controller:
                 self._lock.release()
 
     @contextmanager
-    def _pass(self, preparation: str, covers: bool = False, one_thread: bool = False) -> Iterator[Pass]:
-        """With `covers`, a network that has no engine with the default ranges gets one in the background."""
+    def _pass(self, preparation: str, one_thread: bool = False) -> Iterator[Pass]:
         if self._job != (job := self._host.job()):
             self._job, self._failed_builds = job, {}
             for swap in self._swaps.values():
                 swap.refresh()
-        announce, started = self.preparer.cover if covers else None, time.perf_counter()
+        announce = self.preparer.cover if preparation == settings.BACKGROUND else None
         with Pass(lambda need, *_: self.preparer.wait_for(need), announce, self._failed_builds, one_thread) as running:
             yield running
-        self.preparer.record_pass(running.record, preparation, time.perf_counter() - started)
+        if preparation != settings.MANUAL:
+            self.preparer.mend(running.record)
 
     def _follow_denoiser(self, sampling: _Sampling) -> None:
         if (denoiser := self.adapter.denoiser()) is sampling.denoiser:
@@ -170,11 +168,11 @@ class Controller:
 
     def _swap_for(self, model: Model, index: int = 0) -> Swap:
         if (model, index) not in self._swaps:
-            attention = self.adapter.attention if model.is_sampled else lambda: "its own attention"
+            attention = self.adapter.attention if model.is_sampled else lambda: HostAttention("its own attention")
             self._swaps[model, index] = Swap(self.cache, self.runner, attention)
         return self._swaps[model, index]
 
 
 def _options(preparation: str) -> Options:
     waits = preparation == settings.WAIT
-    return Options(Waits.ALWAYS if waits else Waits.NEVER, insist=waits)
+    return Options(waits, insist=waits)

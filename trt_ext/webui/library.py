@@ -15,7 +15,7 @@ import numpy as np
 from ..engines.cache import Entry, Weights
 from ..engines.profile import LIMITS, Profile
 from ..engines.toolchain import Toolchain
-from ..errors import CacheError, ModelError
+from ..errors import CacheError, ModelError, ProfileError
 from ..models.architecture import Architecture, with_features
 from ..models.features import Features, purpose
 from ..models.unet.checkpoint import open_checkpoint
@@ -25,12 +25,11 @@ from ..swap import verdicts
 from ..swap.fp8 import refusal
 from ..swap.outcome import Need
 from ..swap.reasons import Reason
-from . import units
+from . import settings, units
 from .builds import Build, Urgency
 from .catalogue import Listed
 from .controller import Controller
 from .host import Host
-from .preparer import is_evictable
 from .refusals import Refusal, Refused
 from .schemas import BuildInfo, Builds, CheckpointInfo, EngineInfo, Engines, Speed
 
@@ -76,7 +75,7 @@ class Library:
             stamps: object = [(file.name, _stamp(file)) for file in self._cache.files() if file.name[0] != "."]
         except CacheError as error:
             stamps = error
-        return hashlib.sha256(repr((stamps, self.controller.preparer.budget())).encode()).hexdigest()[:12]
+        return hashlib.sha256(repr((stamps, self._budget())).encode()).hexdigest()[:12]
 
     def entries(self) -> list[Entry]:
         """Reads the folder only after a change, or each poll would repeat the warning about a damaged one."""
@@ -125,7 +124,7 @@ class Library:
         )
 
     def engines(self) -> Engines:
-        engines, budget = [_engine_info(entry) for entry in self.entries()], self.controller.preparer.budget()
+        engines, budget = [_engine_info(entry) for entry in self.entries()], self._budget()
         return Engines(
             folder=str(self._cache.folder),
             bytes=sum(engine.bytes for engine in engines),
@@ -163,8 +162,9 @@ class Library:
         return _build_info(build)
 
     def cover(self, need: Need) -> BuildInfo:
-        profile, device = units.covering(need.shape, family(need.architecture)), self._host.device_index()
-        build = Build(need.architecture, profile, need.toolchain, Urgency.ASKED, None, device)
+        if need.profile is None:
+            raise ProfileError(f"{need.too_large.detail} Choose a smaller size.")
+        build = Build(need.architecture, need.profile, need.toolchain, Urgency.ASKED, None, self._host.device_index())
         return _build_info(self.queue.add(build))
 
     def rebuild(self, engine_id: str, checkpoint: Listed) -> BuildInfo:
@@ -175,9 +175,6 @@ class Library:
 
     def is_intact(self, entry: Entry) -> bool:
         return self._cache.is_intact(entry)
-
-    def keep(self, entry: Entry) -> None:
-        self._cache.keep(entry)
 
     def remove(self, engine_id: str) -> None:
         self._cache.remove(self._entry(engine_id).id)
@@ -193,6 +190,11 @@ class Library:
         folder = self._cache.export_folder(checkpoint.path.stem, checkpoint.id)
         return export_onnx(opened, folder / "unet.onnx", "float16", progress)
 
+    def _budget(self) -> float:
+        """Returns the disk budget in bytes."""
+        gigabytes = self._host.option(settings.BUDGET)
+        return gigabytes * 1e9 if isinstance(gigabytes, int | float) and gigabytes > 0 else float("inf")
+
     def _entry(self, engine_id: str) -> Entry:
         if entry := next((entry for entry in self.entries() if entry.id == engine_id), None):
             return entry
@@ -202,12 +204,11 @@ class Library:
         return known.parameters * np.dtype(self.toolchain().dtype).itemsize
 
     def _check_budget(self, build: Build, cost: int, old: Entry | None) -> None:
-        """Engines that the preparer can evict to make room do not count."""
         self._promised = {other: size for other, size in self._promised.items() if other.open}
         this = build.checkpoint, build.profile
         promised = sum(size for other, size in self._promised.items() if (other.checkpoint, other.profile) != this)
-        kept = [entry for entry in self.entries() if entry != old and not is_evictable(entry)]
-        used, budget = promised + sum(entry.bytes for entry in kept), self.controller.preparer.budget()
+        kept = [entry for entry in self.entries() if entry != old]
+        used, budget = promised + sum(entry.bytes for entry in kept), self._budget()
         if used + cost > budget:
             raise Refused(Refusal.OVER_BUDGET, f"{used / 1e9:.2f} GB + {cost / 1e9:.2f} GB > {budget / 1e9:.2f} GB")
 

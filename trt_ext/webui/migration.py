@@ -59,8 +59,6 @@ class Migration:
         replacements = [entry for offer in self._offers if (entry := self._replacement(offer))]
         if self._unmatched or len(replacements) < len(self._offers):
             raise Refused(Refusal.NOT_REPLACED)
-        for entry in replacements:
-            self._library.keep(entry)
         self._found.delete()
         return list(map(str, self._found.files))
 

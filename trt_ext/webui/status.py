@@ -7,7 +7,6 @@ from ..engines.profile import Profile
 from ..errors import ModelError
 from ..swap.outcome import MENDED_BY_A_BUILD, Need
 from ..swap.reasons import Reason, Why
-from ..swap.router import misses
 from . import units
 from .catalogue import Listed
 from .extension import Extension, LatestJob
@@ -109,4 +108,4 @@ def _lacks_an_engine(job: LatestJob, entries: list[Entry]) -> bool:
 
 def _covers(entry: Entry, need: Need) -> bool:
     fits = entry.architecture == need.architecture.id and entry.toolchain == need.toolchain
-    return fits and not entry.fingerprint and not misses(entry, need.shape)
+    return fits and not entry.fingerprint and not entry.profile.gaps(need.shape)

@@ -62,13 +62,3 @@ def presets(family: str) -> list[Profile]:
         for width, height in _SIZES[shown("width", default.width.opt)]
     )
     return [default, *fixed]
-
-
-def covering(shape: Shape, family: str) -> Profile:
-    """Takes `shape` with any usual prompt. An outsize picture gets only its own size, which keeps the build small."""
-    default = Profile.default(family)
-    profile = default.with_tokens(shape.tokens)
-    if {"height", "width"}.isdisjoint(default.misses(shape)):
-        return profile
-    rows = min(shape.batch, default.batch.max)
-    return Profile(Range(1, rows, rows), Range(*[shape.height] * 3), Range(*[shape.width] * 3), profile.tokens)

@@ -32,8 +32,8 @@ def accelerate(
 ) -> Acceleration:
     """Runs the UNet, ControlNets and `vae` of a pipeline, or a bare `UNet2DConditionModel`, on TensorRT from now on.
 
-    A call at a size that no engine serves well first builds one for that size, unless `build` is false.
-    With `baked`, the UNet's holds the current weights. `fp8` changes the picture, and so does a
+    A network's first call builds its engine, which serves every size, unless `build` is false. With `baked`, the
+    UNet's is for one size and holds the current weights. `fp8` changes the picture, and so does a
     `step_caching` above 1: see `StepCaching`. Accelerating again replaces the earlier settings.
     """
     caching = StepCaching(step_caching, *step_caching_range)

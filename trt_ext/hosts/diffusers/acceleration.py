@@ -10,12 +10,13 @@ from typing import Any
 from torch.nn import Module
 
 from ...engines.cache import EngineCache, Entry
+from ...engines.torch_kernels import HostAttention, xformers_attention
 from ...models.table import VAE_DECODER, VAE_ENCODER, Model
 from ...swap.hook import hook_on
 from ...swap.outcome import Ledger
 from ...swap.passes import Pass
 from ...swap.reasons import Reason, Why
-from ...swap.state import Options, Waits
+from ...swap.state import Options
 from ...swap.step_caching import StepCaching
 from ...swap.swap import Swap
 from ...swap.translator import Translator
@@ -97,9 +98,10 @@ class Acceleration(Accelerated):
         vae: bool = True,
         caching: StepCaching | None = None,
         fp8: bool = False,
+        tensorrt_only: bool = False,
     ) -> None:
         owner, in_use = Pass(partial(build_engine, cache)), _membership(pipe)
-        options = Options(Waits.UNLESS_SERVED if build else Waits.NEVER, insist=insist)
+        options = Options(waits=build, insist=insist, tensorrt_only=tensorrt_only)
 
         def swap_for(module: Module) -> Swap:
             return Swap(cache, runner, partial(_attention_backend, module))
@@ -187,6 +189,7 @@ def _membership(pipe: Any) -> Callable[[Module], bool]:
     return lambda module: any(module is network for network in _networks(pipe))
 
 
-def _attention_backend(network: Module) -> str:
+def _attention_backend(network: Module) -> HostAttention:
     processors = (module.processor for module in network.modules() if hasattr(module, "processor"))
-    return next((type(processor).__name__ for processor in processors), "no attention")
+    name = next((type(processor).__name__ for processor in processors), "no attention")
+    return HostAttention(name, xformers_attention if "XFormers" in name else None)

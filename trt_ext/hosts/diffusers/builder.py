@@ -13,10 +13,12 @@ from ...swap.state import Options
 
 
 def build_engine(cache: EngineCache, need: Need, call: Call, options: Options) -> Reason | None:
-    """Builds one for the call's size, and returns why it could not, if so."""
+    """Builds one for every size, or bakes one for the call's, and returns why it could not, if so."""
     bake = Weights("a pipeline", list(call.network), call.network.value) if options.baked else None
     try:
-        profile = _baked_profile(cache, need) if bake else Profile.for_size(need.shape)
+        profile = _baked_profile(cache, need) if bake else need.profile
+        if profile is None:
+            return need.too_large
         with ProgressBar() as bar:
             cache.build(need.architecture, profile, need.toolchain, bake, bar, call.device.index or 0)
     except TrtExtError as error:

@@ -1,0 +1,147 @@
+"""The comparison with PyTorch: on the job's own call, at little cost, and fair to an engine that beats the host."""
+
+import copy
+from types import SimpleNamespace
+
+import pytest
+import tiny
+import torch
+
+from trt_ext.cli.pytorch import Inputs
+from trt_ext.engines.loaded import LoadedEngine
+from trt_ext.engines.profile import Shape
+from trt_ext.swap import comparison
+from trt_ext.swap.call import Call, relative_error
+from trt_ext.swap.reasons import Why
+
+RUNNER = "onnxruntime"
+
+
+@pytest.fixture
+def unet(reference, tmp_path):
+    unet = tiny.unet()
+    tiny.engine_for(unet, tmp_path)
+    return unet
+
+
+@pytest.fixture
+def seen(monkeypatch):
+    """The calls that PyTorch has made, and whether each of an engine's was precise."""
+    seen, on_pytorch, run = (
+        SimpleNamespace(pytorch=[], engine=[], fault=lambda precise: 1),
+        Call.on_pytorch,
+        LoadedEngine.run,
+    )
+
+    def faulty(engine, feed, **more):
+        seen.engine.append(precise := more["kernels"].precise)
+        return {name: value * seen.fault(precise) for name, value in run(engine, feed, **more).items()}
+
+    monkeypatch.setattr(Call, "on_pytorch", lambda call: seen.pytorch.append(call) or on_pytorch(call))
+    monkeypatch.setattr(LoadedEngine, "run", faulty)
+    return seen
+
+
+def vae_pipe(dtype=torch.float32):
+    return SimpleNamespace(unet=tiny.unet(), vae=tiny.vae((8,) * 4, norm_num_groups=2).requires_grad_(False).to(dtype))
+
+
+@pytest.mark.parametrize("shape", [Shape(2, 8, 8, 154), Shape(2, 9, 8, 77), Shape(1, 8, 8, 77)], ids=str)
+def test_a_new_shape_costs_one_pytorch_call_on_its_own_inputs_and_changes_no_bit(shape, unet, seen, tmp_path):
+    inputs = Inputs.random(unet, shape)
+    with tiny.swapped(unet, tmp_path, RUNNER) as swap:
+        tiny.assert_on_engine(swap, unet, RUNNER)
+        seen.pytorch.clear(), seen.engine.clear()
+        checked = inputs.through(unet)
+        assert (len(seen.pytorch), len(seen.engine)) == (1, 2)
+        assert torch.equal(inputs.through(unet), checked)
+    (call,) = seen.pytorch
+    assert torch.equal(call.inputs["sample"], inputs.sample)
+    assert torch.equal(call.inputs["timesteps"], inputs.timesteps)
+
+
+def test_a_blank_sample_is_not_what_an_engine_is_judged_on(unet, seen, tmp_path):
+    inputs = Inputs.random(unet, tiny.SHAPE)
+    with tiny.swapped(unet, tmp_path, RUNNER) as swap:
+        tiny.assert_on_engine(swap, unet, RUNNER, inputs=inputs._replace(sample=torch.zeros_like(inputs.sample)))
+    assert seen.pytorch
+    assert all(call.inputs["sample"].std() > 0.5 for call in seen.pytorch)
+
+
+def test_a_vae_is_compared_once_for_a_class_of_sizes_so_a_new_size_gains_at_once(reference, seen, tmp_path):
+    pipe = vae_pipe()
+    with tiny.swapped(pipe, tmp_path, RUNNER, build=True, vae=True):
+        pipe.vae.decoder(torch.randn(1, 4, 4, 4))
+        seen.pytorch.clear(), seen.engine.clear()
+        pipe.vae.decoder(torch.randn(1, 4, 5, 3))
+        assert (len(seen.pytorch), len(seen.engine)) == (0, 1)
+        pipe.vae.decoder(torch.randn(1, 4, 8, 8))
+        assert seen.pytorch
+
+
+def test_precise_kernels_are_tried_before_giving_up_and_kept_for_those_weights_alone(unet, seen, tmp_path):
+    sound = copy.deepcopy(unet)
+    sound.conv_out.bias.neg_()
+    seen.fault = lambda precise: 1 if precise else 1.03
+    with tiny.swapped(unet, tmp_path, RUNNER) as swap:
+        for shape in (tiny.SHAPE, tiny.SHAPE, Shape(1, 5, 7, 77)):
+            tiny.assert_on_engine(swap, unet, RUNNER, shape)
+    assert seen.engine[:3] == [False, False, True]
+    assert all(seen.engine[2:])
+    seen.fault = lambda precise: 1
+    for module, precise in ((unet, True), (sound, False)):
+        seen.engine.clear()
+        with tiny.swapped(module, tmp_path, RUNNER) as swap:
+            tiny.assert_on_engine(swap, module, RUNNER)
+        assert set(seen.engine) == {precise}
+
+
+def test_an_engine_that_is_wrong_on_all_kernels_leaves_the_call_to_pytorch(unet, seen, tmp_path):
+    inputs, seen.fault = Inputs.random(unet, tiny.SHAPE), lambda precise: 1.03
+    with tiny.swapped(unet, tmp_path, RUNNER) as swap:
+        assert torch.equal(inputs.through(unet), tiny.on_pytorch(unet, inputs))
+    assert swap.reason.startswith(Why.WRONG.value)
+
+
+def coarse(dtype):
+    """A call whose host loses a fifth of the result to rounding: it takes two nearly equal sums from each other."""
+    weight = torch.tensor([1 + 2**-7, 1.0]).view(2, 1, 1, 1).to(dtype)
+
+    def forward(inputs):
+        return torch.conv2d(inputs["sample"][:, :1], weight).diff(dim=1)
+
+    call = tiny.bare_call(tiny.SHAPE, forward)
+    sample = torch.randn(call.inputs["sample"].shape, generator=torch.Generator().manual_seed(0)).to(dtype)
+    return Call(call.network, call.design, {**call.inputs, "sample": sample}, forward), -sample[:, :1].float() / 2**7
+
+
+@pytest.mark.parametrize(("factor", "passes"), [(1, True), (1.1, True), (1.5, False)])
+def test_an_engine_may_be_as_far_from_fp32_as_the_host_is_and_no_further(factor, passes):
+    call, exact = coarse(torch.bfloat16)
+    assert 0.1 < relative_error(call.on_pytorch(), exact) < 0.5
+    result = comparison.compare(lambda call, precise: exact * factor, call, only_precise=False)
+    assert (result.passed, result.precise) == (passes, not passes)
+
+
+@pytest.mark.parametrize("fault", [torch.cuda.OutOfMemoryError, None], ids=["no memory", "not finite"])
+def test_without_an_fp32_result_nothing_is_forgiven(fault):
+    call, exact = coarse(torch.bfloat16)
+
+    def forward(inputs):
+        if inputs["sample"].dtype != torch.float32:
+            return call.forward(inputs)
+        if fault:
+            raise fault
+        return exact / 0
+
+    unsure = Call(call.network, call.design, call.inputs, forward)
+    assert not comparison.compare(lambda call, precise: exact * 3, unsure, only_precise=False).passed
+
+
+@pytest.mark.parametrize("half", ["decoder", "encoder"])
+def test_a_bf16_vae_is_run_in_fp32_without_being_changed(half):
+    module = getattr(vae_pipe(torch.bfloat16).vae, half)
+    sample = torch.randn(1, module.conv_in.in_channels, 8, 8).bfloat16()
+    call = Call(None, None, {"sample": sample}, lambda inputs: module(inputs["sample"]))
+    assert relative_error(comparison._in_fp32(call), copy.deepcopy(module).float()(sample.float())) < 1e-5
+    assert {weight.dtype for weight in module.parameters()} == {torch.bfloat16}

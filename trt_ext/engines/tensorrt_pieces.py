@@ -1,0 +1,67 @@
+"""An engine's pieces on TensorRT, with one context each for all shapes.
+
+TensorRT keeps some MiB of RAM for each context that it has ever made, and takes long to make one. A CUDA graph that
+was captured from a context stays valid when the context is given other shapes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ..errors import BindError, RunError
+from ..runtime.flavours import flavour
+from .plans import Context
+from .program import Sizes, Step, torch_type
+from .schedule import Shaped
+
+
+class TensorRtPieces:
+    def __init__(self, plans: Sequence[Any], contexts: Sequence[Context]) -> None:
+        self._plans, self._contexts = plans, list(contexts)
+        self._shaped: dict[int, tuple[Mapping[str, Sizes], Shaped]] = {}  # what each context is set to
+
+    def reshape(self, step: Step, inputs: Mapping[str, Sizes]) -> Shaped:
+        known = self._shaped.pop(step.piece, None)  # A failure leaves the context set to neither.
+        if known is None or known[0] != inputs:
+            known = inputs, self._set_shapes(step, inputs)
+        self._shaped[step.piece] = known
+        return known[1]
+
+    def use_scratch(self, piece: int, address: int, size: int) -> None:
+        self._contexts[piece].execution.set_device_memory(address, size)
+
+    def run(self, step: Step, address_of: Callable[[str], int]) -> None:
+        context = self._contexts[step.piece].execution
+        for local, name in step.names.items():
+            if not context.set_tensor_address(local, address_of(name)):
+                raise BindError(f"TensorRT refused the memory of {name}{_said()}. Rebuild the engine.")
+        _said()
+        succeeded = context.execute_async_v3(torch.cuda.current_stream().cuda_stream)
+        if (problem := _said()) or not succeeded:  # On Turing it can log a kernel's failure and still report success.
+            raise RunError(f"TensorRT failed in piece {step.piece}{problem}. Free some VRAM, or restart.")
+
+    def _set_shapes(self, step: Step, inputs: Mapping[str, Sizes]) -> Shaped:
+        plan, context = self._plans[step.piece], self._contexts[step.piece].execution
+        for local, shape in inputs.items():
+            if not context.set_input_shape(local, shape):
+                raise BindError(f"TensorRT refused shape {shape} for {step.names[local]}{_said()}. Check it.")
+        _said()
+        size = context.update_device_memory_size_for_shapes()  # 0 both for "none needed" and for a failure
+        if problem := _said():
+            raise BindError(f"The shapes {list(inputs.values())} do not fit together{problem}. Check them.")
+        outputs = {
+            local: (tuple(context.get_tensor_shape(local)), torch_type(plan.get_tensor_dtype(local)))
+            for local in step.names
+            if plan.get_tensor_mode(local).name == "OUTPUT"
+        }
+        return Shaped(outputs, int(size))
+
+    def __del__(self) -> None:
+        self._contexts.clear()  # before their plans
+
+
+def _said() -> str:
+    return flavour().logger.said()

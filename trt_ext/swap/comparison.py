@@ -1,0 +1,136 @@
+"""Runs one real call on PyTorch and on an engine, and judges the difference."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from .call import SAMPLE, Call, Result, is_finite, relative_error, tensors_of
+from .reasons import Reason, Refused, Why
+
+# Rounding to three bits moves the result of an SDXL with random weights by 0.15. A lost scale moves it by 1 or more.
+_FP8_TOLERANCE = 0.25
+_CLEAR_LEAD = 0.9  # Of PyTorch's time. An engine that is no faster than this is timed several times.
+_TIMED_RUNS, _TIMING_SECONDS = 5, 0.4
+_READ_WEIGHTS = ("conv2d", "linear", "group_norm", "layer_norm", "prelu")
+_log = logging.getLogger("trt_ext")
+
+Run = Callable[[Call, bool], Result]  # With True it uses only kernels that accumulate in fp32.
+
+
+class Comparison(NamedTuple):
+    error: float
+    tolerance: float
+    precise: bool  # whether the engine was held to kernels that accumulate in fp32
+    on_engine: Result
+    on_pytorch: Result
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.tolerance
+
+
+def compare(engine: Run, call: Call, only_precise: bool) -> Comparison:
+    """A sound engine costs one call of PyTorch's. Raises `Refused` where that call's result is not finite.
+
+    An engine that is too far from the host still passes if it is no further from fp32 than the host itself is.
+    Failing that, it gets a second try with precise kernels.
+    """
+    expected = call.on_pytorch()
+    if not is_finite(expected):
+        raise Refused(Reason(Why.UNCHECKED))
+    in_fp32 = functools.cache(lambda: _in_fp32(call))
+    for precise in (True,) if only_precise else (False, True):
+        if call.model.replays:  # The second run is the CUDA graph's, which is what real steps use.
+            engine(call, precise)
+        result = engine(call, precise)
+        error, tolerance = _worst_error(call, result, expected), tolerance_of(call)
+        if error > tolerance and (exact := in_fp32()) is not None:
+            error, tolerance = _worst_error(call, result, exact), max(tolerance, _worst_error(call, expected, exact))
+        if error <= tolerance:
+            break
+    return Comparison(error, tolerance, precise, result, expected)
+
+
+def telling(call: Call) -> Call:
+    """The call itself or, where its sample is blank and would hide most faults, the same call on soft spots."""
+    sample, unit = call.inputs[SAMPLE], call.model.axes["height"].unit
+    if not torch.equal(sample, sample[:, :, :1, :1].expand_as(sample)):
+        return call
+    rows, channels, *sides = sample.shape
+    generator = torch.Generator().manual_seed(0)
+    noise = torch.randn((rows, channels, *(side // unit for side in sides)), generator=generator, device="cpu")
+    if unit > 1:
+        noise = torch.nn.functional.interpolate(noise.sigmoid(), scale_factor=unit, mode="bilinear")
+    return replace(call, inputs={**call.inputs, SAMPLE: noise.to(sample)})
+
+
+def tolerance_of(call: Call) -> float:
+    return _FP8_TOLERANCE if call.design.features.fp8 else call.model.tolerance
+
+
+def error_of(call: Call, result: Tensor, expected: Tensor) -> float:
+    if not (call.model.compares_pixels and result.isfinite().all()):
+        return relative_error(result, expected)
+    return float((result.float().clamp(0, 1) - expected.float().clamp(0, 1)).abs().max())
+
+
+def race(on_engine: Callable[[], object], call: Call) -> tuple[float, float]:
+    """The milliseconds that the engine and PyTorch take. Both have just run this call, so neither is cold."""
+    engine_ms, pytorch_ms = (_milliseconds(step, call.device, 1) for step in (on_engine, call.on_pytorch))
+    if engine_ms > _CLEAR_LEAD * pytorch_ms:
+        engine_ms, pytorch_ms = (_milliseconds(step, call.device, _TIMED_RUNS) for step in (on_engine, call.on_pytorch))
+    return engine_ms, pytorch_ms
+
+
+def _worst_error(call: Call, result: Result, expected: Result) -> float:
+    return max(error_of(call, *pair) for pair in zip(tensors_of(result), tensors_of(expected), strict=True))
+
+
+class _Widening(TorchFunctionMode):
+    """Has each layer compute in fp32. It holds for this thread alone, and copies one layer's weights at a time."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") not in _READ_WEIGHTS:
+            return func(*args, **kwargs or {})
+        return func(*map(_widened, args), **{name: _widened(value) for name, value in (kwargs or {}).items()})
+
+
+def _widened(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) and value.is_floating_point() else value
+
+
+def _in_fp32(call: Call) -> Result | None:
+    """None where the host's result is in fp32 already, or cannot be had in it."""
+    if call.dtype == torch.float32:
+        return None
+    try:
+        with torch.autocast(call.device.type, enabled=False), _Widening():
+            exact = call.forward({name: _widened(value) for name, value in call.inputs.items()})
+    except Exception:  # The card may be too small for it, and a host's attention may take only 16 bits.
+        _log.debug("The host's network cannot be run in fp32.", exc_info=True)
+        return None
+    return exact if is_finite(exact) else None
+
+
+def _milliseconds(step: Callable[[], object], device: torch.device, runs: int) -> float:
+    def now() -> float:
+        if device.type == "cuda":
+            torch.cuda.current_stream(device).synchronize()
+        return time.perf_counter()
+
+    times: list[float] = []
+    while len(times) < runs and sum(times) < _TIMING_SECONDS:
+        start = now()
+        step()
+        times.append(now() - start)
+    return round(1000 * statistics.median(times), 3)
