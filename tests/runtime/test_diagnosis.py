@@ -58,7 +58,9 @@ def test_unsupported_version(scratch_host):
 )
 def test_a_library_cut_short(scratch_host, size, code, said):
     scratch_host.add_rtx().truncate(scratch_host.site / "tensorrt_rtx_libs/libtensorrt_rtx.so.1", size)
-    assert said in only(scratch_host, code)["detail"]
+    detail = only(scratch_host, code)["detail"]
+    assert said in detail
+    assert str(scratch_host.site / "tensorrt_rtx_libs/libtensorrt_rtx.so.1") in detail
     assert scratch_host.evaluate("diagnose().tensorrt") == ""
 
 

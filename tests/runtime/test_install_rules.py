@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from trt_ext.runtime.commands import quoted
-from trt_ext.runtime.copies import library_files, linked_name, path_entries
+from trt_ext.runtime.copies import Copy, library_files, linked_name, missing_libraries, path_entries
 from trt_ext.runtime.diagnosis import without_home
 from trt_ext.runtime.overrides import apply_settings, saved_settings
 from trt_ext.runtime.problems import MESSAGES
@@ -96,6 +96,17 @@ def test_settings_become_variables_unless_left_at_their_defaults(monkeypatch):
     assert os.environ == {"TRT_EXT_TENSORRT": "rtx"}
     apply_settings({"trt_ext_tensorrt": "Classic TensorRT", "trt_ext_tensorrt_dir": r'"D:\张量 [1]"'})
     assert os.environ == {"TRT_EXT_TENSORRT": "classic", "TRT_EXT_TENSORRT_DIR": r"D:\张量 [1]"}
+
+
+@pytest.mark.parametrize(
+    ("names", "missing"),
+    [
+        (["tensorrt_rtx_1_6.dll", "TensorRT_OnnxParser_RTX_1_6.DLL"], []),
+        (["tensorrt_rtx_1_6.dll"], ["tensorrt_onnxparser_rtx"]),
+    ],
+)
+def test_a_library_that_windows_would_not_name_is_missed_by_its_name(names, missing):
+    assert missing_libraries(Copy(RTX, None, tuple(map(Path, names)), Path())) == missing
 
 
 def test_the_settings_file_is_found_as_the_host_finds_it(monkeypatch, tmp_path):

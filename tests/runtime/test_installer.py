@@ -180,6 +180,58 @@ def test_the_folder_setting_installs_the_archives_own_bindings_offline(scratch_h
     assert scratch_host.evaluate("[diagnose().tensorrt, build() > 0]", BUILD) == ["1.7.1.116", True]
 
 
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [
+        ("tensorrt_rtx", 10),
+        ("tensorrt_rtx", 1 << 20),
+        ("tensorrt_onnxparser_rtx", 1 << 18),
+        ("tensorrt_onnxparser_rtx", None),
+    ],
+)
+def test_repair_names_a_damaged_file_of_the_named_folder_and_leaves_it(scratch_host, name, size):
+    archive = scratch_host.env["TRT_EXT_TENSORRT_DIR"] = scratch_host.unpack_archive()
+    library = archive / f"lib/lib{name}.so.1"
+    whole = library.rename(archive / "whole")
+    if size:
+        os.link(whole, library)
+        scratch_host.truncate(library, size)
+    assert "is ready" not in scratch_host.start()  # It installs the folder's bindings.
+
+    (problem,), lines = scratch_host.evaluate("[repair(lines.append).unmended, lines]", "lines = []")
+    assert (problem["code"], problem["command"], lines) == ("damaged_folder", "", [])
+    assert (str(library) if size else f"{library.parent} lacks {name}.") in problem["detail"]
+    whole.replace(library)
+    assert scratch_host.evaluate("repair(print).unmended") == []
+
+
+def test_repair_mends_the_damaged_bindings_of_a_named_folder(scratch_host):
+    scratch_host.env["TRT_EXT_TENSORRT_DIR"] = scratch_host.unpack_archive()
+    scratch_host.start()
+    (bindings,) = scratch_host.own.glob("rtx-archive/tensorrt_rtx/*.so")
+    scratch_host.truncate(bindings, 1 << 18)
+    assert str(bindings) in scratch_host.problems()["load_crashed"]["detail"]
+    assert scratch_host.evaluate("repair(print).unmended") == []
+
+
+def test_a_setting_changed_since_the_start_asks_for_a_restart(scratch_host):
+    folder = str(scratch_host.add_rtx().folder / "gone")
+    start = f"from trt_ext.runtime.overrides import *; apply_settings(live := {{'trt_ext_tensorrt_dir': {folder!r}}})"
+    before, _, after = scratch_host.evaluate("[diagnose(), live.update(trt_ext_tensorrt_dir=''), repair(print)]", start)
+    assert before["warnings"] == []
+    assert "bad_folder" in [problem["code"] for problem in after["problems"]]
+    ((code, detail),) = ((warning["code"], warning["detail"]) for warning in after["warnings"])
+    assert (code, detail) == ("restart_needed", f"trt_ext_tensorrt_dir: {folder} -> (default)")
+
+
+@pytest.mark.parametrize("loaded", [True, False])
+def test_replacing_a_loaded_tensorrt_of_the_same_release_asks_for_a_restart(scratch_host, loaded):
+    scratch_host.add_rtx(into=scratch_host.own / "rtx").add_driver(cuda=12040)
+    steps = f"[{loaded} and failure(), repair(print).unmended, diagnose().unmended][1:]"
+    for problems in scratch_host.evaluate(steps):
+        assert ("restart_needed" in [problem["code"] for problem in problems]) is loaded
+
+
 def test_the_classic_setting_asks_for_classic(scratch_host):
     (scratch_host.folder / "config.json").write_text('{"trt_ext_tensorrt": "Classic TensorRT"}')
     assert f"tensorrt-cu13-libs=={CLASSIC.pin}" in scratch_host.add_rtx().start()

@@ -78,6 +78,12 @@ def library_files(product: Product, names: Iterable[str], windows: bool) -> list
     return [name for group in groups for name in group] if groups[0] else []
 
 
+def missing_libraries(copy: Copy) -> list[str]:
+    """Names, without version and extension, the libraries that a whole TensorRT has and this copy lacks."""
+    found = {re.sub(r"^lib|(_\d+)*\.(dll|so).*", "", path.name.lower()) for path in copy.libraries}
+    return [stem for stem in copy.product.libraries if stem not in found]
+
+
 def linked_name(product: Product, version: Version, windows: bool) -> str:
     """The name under which the bindings of a release ask the system for the main library."""
     stem = product.libraries[0]

@@ -15,13 +15,14 @@ from .commands import installed_version, onnx_command, remove_onnx_command, show
 from .copies import Copy, find_copy
 from .gpu import Gpu, driver_error, gpu, gpus
 from .libraries import other_copy
-from .overrides import FOLDER_VARIABLE, PRODUCT_VARIABLE
+from .overrides import FOLDER_VARIABLE, PRODUCT_VARIABLE, changed_settings
 from .predecessor import enabled_copies
 from .probe import probe
 from .problems import LoadError, Problem
 from .wheels import OLDEST_CUDA, OLDEST_GPU, OLDEST_ONNX, numbers
 
 _PACKAGES = ("torch", "numpy", "protobuf", "onnx", "gradio")
+replaced_in_use: set[Path] = set()  # The installer notes here each TensorRT that it replaces under this process.
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,11 @@ class Diagnosis:
     extension: str
     files: tuple[str, ...]  # those of onnx and its dependencies that were imported
     warnings: tuple[Problem, ...] = ()  # worth mending, but engines run in spite of them
+
+    @property
+    def unmended(self) -> tuple[Problem, ...]:
+        """The problems after which a repair has not succeeded. A missing GPU is none: engines build without one."""
+        return tuple(problem for problem in self.problems if problem.code != "no_gpu")
 
     def facts(self) -> list[tuple[str, str]]:
         """Labels and values, to show in rows."""
@@ -106,8 +112,15 @@ def diagnose() -> Diagnosis:
         system=platform.platform(),
         extension=__version__,
         files=tuple(filter(None, evidence.onnx.get("files", "").split(os.pathsep))),
-        warnings=tuple(Problem.of("nvidia_extension", str(copy)) for copy in enabled_copies(Path(__file__).parents[2])),
+        warnings=tuple(_warnings()),
     )
+
+
+def _warnings() -> Iterator[Problem]:
+    if changed := changed_settings():
+        yield Problem.of("restart_needed", "\n".join(changed))
+    for copy in enabled_copies(Path(__file__).parents[2]):
+        yield Problem.of("nvidia_extension", str(copy))
 
 
 def without_home(text: str, home: str) -> str:
@@ -141,13 +154,20 @@ def _check_tensorrt(evidence: Evidence) -> Iterator[Problem]:
         command = shown(tensorrt_command(copy)) if copy and facts["command"] else ""
         yield Problem.of(facts["code"], facts["error"], command)
     elif "crash" in facts:
-        yield Problem.of("load_crashed", facts["crash"], shown(tensorrt_command(copy)) if copy else "")
+        file = None if "version" in facts else facts.get("loading")
+        detail = f"{file} was being loaded.\n{facts['crash']}" if file else facts["crash"]
+        if copy and copy.archive and file and Path(file) in copy.libraries:
+            yield Problem.of("damaged_folder", detail)
+        else:
+            yield Problem.of("load_crashed", detail, shown(tensorrt_command(copy)) if copy else "")
 
 
 def _check_this_process(evidence: Evidence) -> Iterator[Problem]:
     version = evidence.tensorrt.get("version")
     if evidence.copy and version and (detail := other_copy(evidence.copy.product, version)):
         yield Problem.of("other_copy", detail)
+    elif replaced_in_use:
+        yield Problem.of("restart_needed", f"{min(replaced_in_use)} was installed again while it was in use.")
 
 
 def _check_onnx(evidence: Evidence) -> Iterator[Problem]:

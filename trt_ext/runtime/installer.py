@@ -27,32 +27,39 @@ from .commands import (
     wanted_wheels,
 )
 from .copies import find_copy
-from .diagnosis import Diagnosis, diagnose
+from .diagnosis import Diagnosis, diagnose, replaced_in_use
+from .libraries import is_in_use
 from .problems import Problem
 
 Log = Callable[[str], None]
 
-# Faults that our own wheels may mend. The last two come from another release, or from cu13 on a CUDA 12 driver.
-_MENDED_BY_WHEELS = {
-    *("no_wheel", "no_libraries", "mixed_versions", "unsupported_version", "load_failed", "load_crashed"),
-    *("gpu_refused", "old_driver"),
-}
+# Faults that an install may mend. With a named folder only its bindings are installed, and its libraries stay.
+_MENDED_BY_BINDINGS = {"no_wheel", "mixed_versions", "unsupported_version", "load_failed", "load_crashed"}
+# The last two come from another release, or from cu13 on a CUDA 12 driver.
+_MENDED_BY_WHEELS = {*_MENDED_BY_BINDINGS, "no_libraries", "gpu_refused", "old_driver"}
 _NO_USE_INSTALLING = {"old_gpu", "bad_choice", "bad_folder"}
 _repairing = threading.Lock()
 
 
 def repair(log: Log) -> Diagnosis:
-    """Installs what is needed, passing pip's lines to `log`, and returns the diagnosis of the result."""
+    """Installs what is needed, passing pip's lines to `log`, and returns the diagnosis of the result.
+
+    It has succeeded only if that has nothing `unmended`.
+    """
     with _repairing:
         stamp.clear()
         diagnosis = diagnose()
-        if commands := _plan({problem.code for problem in diagnosis.problems}):
-            failures = [failure for command in commands if (failure := _run(command, log))]
+        codes = {problem.code for problem in diagnosis.problems}
+        tensorrt = _for_tensorrt(codes)
+        if commands := [command for command in (tensorrt, _for_onnx(codes)) if command]:
+            outcomes = [_run(command, log) for command in commands]
+            if tensorrt and outcomes[0] is None and is_in_use((copy := find_copy()).product):
+                replaced_in_use.add(copy.target)
             importlib.invalidate_caches()
             diagnosis = diagnose()
             if not diagnosis.ok:
-                diagnosis = replace(diagnosis, problems=(*failures, *diagnosis.problems))
-        if all(problem.code == "no_gpu" for problem in diagnosis.problems):
+                diagnosis = replace(diagnosis, problems=(*filter(None, outcomes), *diagnosis.problems))
+        if not diagnosis.unmended:
             stamp.write(_checked_files(diagnosis))
         return diagnosis
 
@@ -62,18 +69,21 @@ def _checked_files(diagnosis: Diagnosis) -> list[str]:
     return [str(file) for file in (*bindings, *diagnosis.libraries, *diagnosis.files, torch_version_file()) if file]
 
 
-def _plan(codes: set[str]) -> list[Command]:
-    commands = []
-    if codes & _MENDED_BY_WHEELS and not codes & _NO_USE_INSTALLING and sys.platform != "darwin":
-        copy = find_copy()
-        # Fetching the same bytes again would mend nothing, and would be repeated at every start.
-        if copy.archive or not all(_intact(name, [str(copy.target)], copy.product.pin) for name in wanted_wheels(copy)):
-            commands.append(tensorrt_command(copy))
+def _for_tensorrt(codes: set[str]) -> Command:
+    if not codes & _MENDED_BY_WHEELS or codes & _NO_USE_INSTALLING or sys.platform == "darwin":
+        return []
+    copy = find_copy()
+    if copy.archive:
+        return tensorrt_command(copy) if codes & _MENDED_BY_BINDINGS else []
+    # Fetching the same bytes again would mend nothing, and would be repeated at every start.
+    is_intact = all(_intact(name, [str(copy.target)], copy.product.pin) for name in wanted_wheels(copy))
+    return [] if is_intact else tensorrt_command(copy)
+
+
+def _for_onnx(codes: set[str]) -> Command:
     if "no_onnx" in codes:
-        commands.append(onnx_command())
-    elif "broken_onnx" in codes and not _intact("onnx", sys.path):
-        commands.append(rewrite_onnx_command())
-    return [command for command in commands if command]
+        return onnx_command()
+    return rewrite_onnx_command() if "broken_onnx" in codes and not _intact("onnx", sys.path) else []
 
 
 def _intact(name: str, path: list[str], version: str | None = None) -> bool:

@@ -13,7 +13,7 @@ from pathlib import Path
 from types import ModuleType
 
 from .commands import shown, tensorrt_command
-from .copies import WINDOWS, Copy, find_copy, linked_name
+from .copies import WINDOWS, Copy, find_copy, linked_name, missing_libraries
 from .problems import LoadError
 from .wheels import Product, numbers
 
@@ -41,6 +41,11 @@ def other_copy(product: Product, version: str) -> str:
     return ""
 
 
+def is_in_use(product: Product) -> bool:
+    """Whether this process has loaded it, and so keeps what it has even if the files are replaced."""
+    return _imported(product) is not None
+
+
 def _load(copy: Copy) -> ModuleType:
     product = copy.product
     if copy.bindings is None:
@@ -58,6 +63,8 @@ def _load(copy: Copy) -> ModuleType:
     except LoadError:
         raise
     except Exception as error:  # a half-written package can raise anything
+        if copy.archive and (missing := missing_libraries(copy)):  # Windows' own error does not name them.
+            raise LoadError("damaged_folder", f"{copy.libraries[0].parent} lacks {', '.join(missing)}.") from error
         code = "load_failed" if copy.libraries else "no_libraries"
         raise _fault(copy, code, f"{copy.bindings}: {type(error).__name__}: {error}") from error
     _check_release(copy, module.__version__, library)  # the system's loader may have found a library itself
@@ -85,7 +92,8 @@ def _open(copy: Copy, path: Path) -> ctypes.CDLL:
     try:
         return ctypes.CDLL(str(path))
     except OSError as error:  # Windows' message does not always name the file
-        raise _fault(copy, "load_failed", str(error) if path.name in str(error) else f"{path}: {error}") from error
+        detail = str(error) if str(path) in str(error) else f"{path}: {error}"
+        raise LoadError("damaged_folder", detail) if copy.archive else _fault(copy, "load_failed", detail) from error
 
 
 def _check_release(copy: Copy, version: str, library: ctypes.CDLL) -> None:

@@ -16,6 +16,7 @@ from .wheels import PRODUCTS, Product
 PRODUCT_VARIABLE, FOLDER_VARIABLE = "TRT_EXT_TENSORRT", "TRT_EXT_TENSORRT_DIR"
 PRODUCT_SETTING, FOLDER_SETTING = "trt_ext_tensorrt", "trt_ext_tensorrt_dir"
 PRODUCT_CHOICES = ("Automatic", *(product.title for product in PRODUCTS.values()))
+_applied: tuple[Mapping[str, Any], dict[str, str]] = {}, {}  # The host's settings, and the variables made of them.
 
 
 def chosen_product() -> Product | None:
@@ -37,11 +38,26 @@ def unquote(path: str) -> str:
 
 def apply_settings(settings: Mapping[str, Any]) -> None:
     """Copies the WebUI's settings into the variables. A setting left at its default leaves its variable alone."""
-    for product in PRODUCTS.values():
-        if settings.get(PRODUCT_SETTING) == product.title:
-            os.environ[PRODUCT_VARIABLE] = product.name
-    if folder := unquote(str(settings.get(FOLDER_SETTING) or "")):
-        os.environ[FOLDER_VARIABLE] = folder
+    global _applied
+    _applied = settings, _variables(settings)
+    os.environ.update(_variables(settings))
+
+
+def changed_settings() -> list[str]:
+    """Describes each setting that the user has changed since it was applied. The host edits its mapping in place."""
+    settings, before = _applied
+    now = _variables(settings)
+    return [
+        f"{setting}: {before.get(name, '(default)')} -> {now.get(name, '(default)')}"
+        for setting, name in ((PRODUCT_SETTING, PRODUCT_VARIABLE), (FOLDER_SETTING, FOLDER_VARIABLE))
+        if before.get(name) != now.get(name)
+    ]
+
+
+def _variables(settings: Mapping[str, Any]) -> dict[str, str]:
+    product = next((each.name for each in PRODUCTS.values() if each.title == settings.get(PRODUCT_SETTING)), "")
+    values = {PRODUCT_VARIABLE: product, FOLDER_VARIABLE: unquote(str(settings.get(FOLDER_SETTING) or ""))}
+    return {name: value for name, value in values.items() if value}
 
 
 def launcher_flags() -> list[str]:

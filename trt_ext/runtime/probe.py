@@ -62,7 +62,15 @@ def _try_onnx() -> None:
         _tell(error=f"{type(error).__name__}: {error}")
 
 
+def _tell_of_loading(event: str, arguments: tuple[Any, ...]) -> None:
+    """An audit hook that names each library before it is loaded, since a damaged one can end the process."""
+    file = arguments[0] if event == "ctypes.dlopen" else arguments[1] if event == "import" else None
+    if file and Path(file := os.fsdecode(file)).is_absolute():
+        _tell(loading=file)
+
+
 def _try_tensorrt() -> None:
+    sys.addaudithook(_tell_of_loading)
     try:
         tensorrt = flavour()
     except LoadError as error:

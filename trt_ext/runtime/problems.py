@@ -40,6 +40,15 @@ MESSAGES = {
         "The TensorRT folder does not hold a complete TensorRT.",
         "Name the folder into which NVIDIA's whole archive was unpacked, or clear the TensorRT folder setting.",
     ),
+    "damaged_folder": (
+        "A file in the TensorRT folder is missing or cannot be loaded.",
+        "Install/Repair does not change that folder. "
+        "Unpack NVIDIA's archive again, or clear the TensorRT folder setting and restart.",
+    ),
+    "restart_needed": (
+        "A change to TensorRT takes effect only after a restart.",
+        "Close the WebUI and start it again. Reload UI is not enough.",
+    ),
     "no_gpu": (
         "No NVIDIA GPU was found.",
         "TensorRT needs an NVIDIA GPU. If this computer has one, install the newest NVIDIA driver and restart.",
