@@ -9,7 +9,7 @@ import torch
 from trt_ext.engines.profile import Profile
 from trt_ext.swap import verdicts
 from trt_ext.swap.check import Check, Comparisons
-from trt_ext.swap.reasons import Why
+from trt_ext.swap.reasons import Why, wrong_precision
 from trt_ext.swap.router import choose
 from trt_ext.swap.state import Options
 from trt_ext.swap.verdicts import Verdict
@@ -104,3 +104,9 @@ def test_real_steps_outdate_a_speed_verdict(expected_ms, just_measured, changed)
             torch.ones(8, device="cuda")
     torch.cuda.synchronize()
     assert pace.has_changed() is changed
+
+
+def test_only_a_gtx_16_in_fp32_is_told_to_add_a_flag():
+    assert "--all-in-fp16" in wrong_precision("float32", "NVIDIA GeForce GTX 1660 SUPER").detail
+    assert wrong_precision("float32", "NVIDIA GeForce RTX 3060").detail == "It uses float32."
+    assert wrong_precision("bfloat16", "NVIDIA GeForce GTX 1650").detail == "It uses bfloat16."

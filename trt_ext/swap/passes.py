@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -109,6 +110,20 @@ class Pass:
         with self._lock:
             for attachment in self._attached.values():
                 _release(attachment)
+
+    @contextmanager
+    def waiting_for_builds(self) -> Iterator[None]:
+        """For this long, each call waits for the engine that it lacks, also where an earlier build of it has failed."""
+        with self._lock:
+            before = [(each.state, each.state.options) for each in self._attached.values()]
+            self._failed_builds.clear()
+            for state, options in before:
+                state.options = options._replace(waits=True)
+            try:
+                yield
+            finally:
+                for state, options in before:
+                    state.options = options
 
     def note(self, ledger: Ledger, outcome: Outcome) -> None:
         new = [need for need, _ in outcome.needs if need not in self.record.needs]

@@ -48,6 +48,17 @@ class Refused(Exception):
         self.reason = reason
 
 
+def wrong_precision(precision: str, gpu_name: str) -> Reason:
+    """The three Forges choose fp32 for a GTX 16 by themselves, so there the user has no flag to drop."""
+    advice = ""
+    if precision == "float32" and "GTX 16" in gpu_name:
+        advice = (
+            " On a GTX 16 card, start Forge or reForge with --all-in-fp16, Forge Neo with --force-fp16, or A1111"
+            " without --no-half. If pictures then turn black, go back."
+        )
+    return Reason(Why.PRECISION, f"It uses {precision}.{advice}")
+
+
 def unusable(what: str) -> Refused:
     """For a call that has `what`."""
     return Refused(Reason(Why.FEATURE, f"It has {what}."))

@@ -25,7 +25,7 @@ from .execution import Execution
 from .faults import FAULTS, reason_for
 from .network import Outdated
 from .outcome import MENDED_BY_A_BUILD, Need, Outcome
-from .reasons import Reason, Refused, Why
+from .reasons import Reason, Refused, Why, wrong_precision
 from .router import Route, choose
 from .setbacks import Setbacks
 from .state import Options, PassState
@@ -191,7 +191,8 @@ class Swap:
         if self.runner != REFERENCE and device.type != "cuda":
             return Reason(Why.NO_GPU, f"It runs on {device}.")
         if self.runner != REFERENCE and precisions and call.precision not in precisions:
-            return Reason(Why.PRECISION, f"It uses {call.dtype}.")
+            card = gpu(device.index or 0)
+            return wrong_precision(call.precision, card.name if card else "")
         if call.design.features.fp8 and (reason := fp8.refusal(self.runner, device.index or 0)):
             return reason
         if self.device != device:

@@ -7,10 +7,12 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+import torch
 from torch.nn import Module
 
 from ...engines.cache import EngineCache, Entry
 from ...engines.torch_kernels import HostAttention, xformers_attention
+from ...errors import SettingError
 from ...models.table import VAE_DECODER, VAE_ENCODER, Model
 from ...swap.hook import hook_on
 from ...swap.outcome import Ledger
@@ -24,6 +26,8 @@ from ..pictures import PictureTranslator
 from .builder import build_engine
 from .calls import ControlNetTranslator, UNetTranslator
 from .rules import rules_for
+
+_PREPARING_STEPS = 4  # An img2img pipeline makes only a share of them, which must come to one or more.
 
 
 class Accelerated:
@@ -123,6 +127,7 @@ class Acceleration(Accelerated):
 
         unet = UNetTranslator(getattr(pipe, "unet", pipe))
         super().__init__(unet, owner, swap_for(unet.module), in_use)
+        self._pipe = pipe
         with ExitStack() as undoing:
             undoing.enter_context(owner)
             attach(self, unet, options._replace(baked=baked, fp8=fp8, caching=caching or StepCaching()))
@@ -143,6 +148,20 @@ class Acceleration(Accelerated):
         """Why the latest call did without FP8, where that was asked for."""
         last = self._ledger.last
         return str(last.without_fp8) if last and last.without_fp8 else None
+
+    def prepare(self, *args: Any, **kwargs: Any) -> None:
+        """Builds, loads and checks the engines for a call with these arguments, also where `build` is false.
+
+        It makes that call, by default with an empty prompt and few steps, and leaves torch's random state as it was.
+        """
+        if isinstance(self._pipe, Module) and not (args or kwargs):
+            raise SettingError("A bare UNet is prepared with a call's inputs. Give its sample, timestep and prompt.")
+        if not isinstance(self._pipe, Module):
+            has_prompt = args or "prompt_embeds" in kwargs
+            kwargs = {"num_inference_steps": _PREPARING_STEPS, **({} if has_prompt else {"prompt": ""}), **kwargs}
+        cards = {weight.device for weight in self._module.parameters() if weight.is_cuda}
+        with self._pass.waiting_for_builds(), torch.random.fork_rng(list(cards)), torch.no_grad():
+            self._pipe(*args, **kwargs)
 
     def release_memory(self) -> None:
         """Gives temporary VRAM back to torch until the next call. A pipeline does this before it decodes."""
