@@ -186,6 +186,21 @@ def test_the_parts_of_another_family_are_refused(sd, xl, generate, tmp_path):
     assert "of the same family" in generate(path, "--config", xl.folder)
 
 
+@pytest.mark.parametrize("form", ["converted", "a UNet alone", "folder"])
+def test_an_lcm_gets_its_guidance_and_its_sampler(form, sd, generate, tmp_path):
+    unet = tiny.unet(single_files.SD | {"time_cond_proj_dim": 16})
+    parts = {"unet": unet, "scheduler": diffusers.LCMScheduler.from_config(sd.pipe.scheduler.config)}
+    if form == "folder":
+        diffusers.LatentConsistencyModelPipeline(**sd.pipe.components | parts).save_pretrained(path := tmp_path / "lcm")
+    elif form == "converted":
+        guidance = {"model.diffusion_model.time_embedding.cond_proj.weight": unet.time_embedding.cond_proj.weight}
+        path = saved(tmp_path, sd.tensors | guidance)
+    else:
+        path = saved(tmp_path, unet.state_dict())
+    assert "reads no negative prompt" in generate(path, "--config", sd.folder, "--negative-prompt", "a dog")
+    generate(path, "--config", sd.folder, like=sd.picture(**parts))
+
+
 def test_a_distilled_file_needs_only_the_usual_configs(sd, generate, tmp_path):
     stages = {"down_block_types": (tiny.CROSS_DOWN,) * 3, "up_block_types": (tiny.CROSS_UP,) * 3}
     unet = tiny.unet(single_files.SD | stages | {"block_out_channels": (32, 64, 64), "mid_block_type": None})

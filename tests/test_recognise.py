@@ -211,7 +211,7 @@ def test_a_checkpoint_is_not_called_a_vae_for_including_one(name, message, tmp_p
     [
         ({"middle_block.1.norm.bias": None}, "lacks the tensor middle_block.1.norm.bias"),
         ({"out.0.bias": [321]}, r"out.0.bias has shape \(321,\)"),
-        ({"time_embed.cond_proj.weight": [320, 256]}, "would ignore, such as time_embed.cond_proj"),
+        ({"time_embed.gate.weight": [320, 256]}, "would ignore, such as time_embed.gate"),
         ({"output_blocks.11.0.in_layers.2.weight": None}, "do not mirror"),
     ],
 )

@@ -52,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Report:
     caching = StepCaching(args.step_caching, *args.step_caching_range)
-    checkpoint = open_checkpoint(args.model)
+    checkpoint = open_checkpoint(args.model, as_in_webui=False)
     architecture = checkpoint.architecture
     is_unclip = family(architecture) == "sd2" and architecture.y_channels
     if architecture.in_channels != architecture.out_channels or family(architecture) == "sdxl-refiner" or is_unclip:
@@ -61,6 +61,8 @@ def run(args: argparse.Namespace) -> Report:
     size = {side: getattr(shape, side) * PIXELS_PER_LATENT for side in ("height", "width") if getattr(args, side)}
     if len(size) == 1:
         size = dict.fromkeys(("height", "width"), *size.values())
+    if architecture.guidance_channels and args.negative_prompt:
+        raise SettingError(f"{args.model} is an LCM, which reads no negative prompt. Leave out --negative-prompt.")
     output = args.output or _unused_name()
     if output.suffix.lower() != ".png" or output.is_dir() or not output.parent.is_dir():
         raise ModelError(f"The picture cannot be saved as {output}. Give a .png file in a folder that exists.")

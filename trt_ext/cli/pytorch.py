@@ -76,6 +76,7 @@ class Inputs(NamedTuple):
     timesteps: Tensor
     context: Tensor
     added: dict[str, Tensor]
+    guidance: Tensor | None = None  # an LCM's `timestep_cond`
 
     @classmethod
     def random(cls, unet: Any, shape: Shape, seed: int = 0) -> Inputs:
@@ -95,15 +96,19 @@ class Inputs(NamedTuple):
             torch.linspace(481.5, 681.5, batch).to(unet.device),
             noise(batch, shape.tokens, unet.get_parameter(_prompt_keys_weight(unet)).shape[1]),
             added,
+            noise(batch, config.time_cond_proj_dim) if config.get("time_cond_proj_dim") else None,
         )
 
     def through(self, unet: Any) -> Tensor:
+        conditions = {"added_cond_kwargs": self.added, "timestep_cond": self.guidance}
         with torch.no_grad():
-            return unet(self.sample, self.timesteps, self.context, added_cond_kwargs=self.added, return_dict=False)[0]
+            return unet(self.sample, self.timesteps, self.context, **conditions, return_dict=False)[0]
 
     def feed(self, unet: Any) -> dict[str, Tensor]:
         """As an engine takes them."""
         feed = {"sample": self.sample, "timesteps": self.timesteps, "encoder_hidden_states": self.context}
+        if self.guidance is not None:
+            feed["timestep_cond"] = self.guidance
         return {**feed, "y": vector(unet, self.added).to(unet.dtype)} if self.added else feed
 
 
@@ -128,4 +133,5 @@ def fp32_result(unet: Any, inputs: Inputs) -> Tensor:
                 stack.enter_context(layer.register_forward_pre_hook(widen))
                 stack.enter_context(layer.register_forward_hook(narrow))
         stack.enter_context(torch.backends.cudnn.flags(enabled=True, allow_tf32=False))
-        return Inputs(inputs.sample.float(), inputs.timesteps, inputs.context.float(), added).through(unet)
+        guidance = None if inputs.guidance is None else inputs.guidance.float()
+        return Inputs(inputs.sample.float(), inputs.timesteps, inputs.context.float(), added, guidance).through(unet)

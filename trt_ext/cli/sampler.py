@@ -54,6 +54,8 @@ def follow(pipe: Any, checkpoint: Checkpoint, prediction: Prediction | None) -> 
         channels = checkpoint.architecture.out_channels
         mean, std = (_numbers(checkpoint, name, channels) for name in (markers.LATENTS_MEAN, markers.LATENTS_STD))
         pipe.vae.register_to_config(latents_mean=mean, latents_std=std, scaling_factor=0.5)
+    elif checkpoint.architecture.guidance_channels:
+        pipe.scheduler = diffusers.LCMScheduler.from_config(pipe.scheduler.config, **DISCRETE[kind] if kind else {})
     elif kind:
         pipe.scheduler = diffusers.EulerDiscreteScheduler.from_config(pipe.scheduler.config, **DISCRETE[kind])
 

@@ -52,6 +52,7 @@ class Architecture(_Described):
     # convolution that follows, A1111 after it, which changes the last row and column.
     trims_after_conv: bool = False
     network: Literal["unet", "controlnet"] = "unet"  # a ControlNet has no decoder and no `out_channels`
+    guidance_channels: int = 0  # of `timestep_cond`, through which an LCM is told the guidance scale
     features: Features = Features()  # noqa: RUF009 (it is frozen)
 
     def __hash__(self) -> int:

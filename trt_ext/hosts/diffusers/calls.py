@@ -28,7 +28,7 @@ from .rules import IMAGE_ATTENTION, PERTURBED_ATTENTION, rules_for
 
 _USUAL = ("sample", "timestep", "encoder_hidden_states", "added_cond_kwargs", "return_dict")
 _SKIPS, _MIDDLE = "down_block_additional_residuals", "mid_block_additional_residual"
-_ADAPTER = "down_intrablock_additional_residuals"
+_ADAPTER, _GUIDANCE = "down_intrablock_additional_residuals", "timestep_cond"
 
 _Given = dict[str, Any]  # a call's arguments, by name
 
@@ -107,7 +107,8 @@ class UNetTranslator(_DenoiserTranslator):
             used_up = {_ADAPTER: list(given[_ADAPTER])} if given.get(_ADAPTER) else {}
             return forward(**given | used_up | _replaced(inputs))[0]
 
-        inputs = _inputs(self.module, given, (_SKIPS, _MIDDLE, _ADAPTER), ("image_embeds",))
+        inputs = _inputs(self.module, given, (_SKIPS, _MIDDLE, _ADAPTER, _GUIDANCE), ("image_embeds",))
+        inputs |= _guidance(network.architecture, given)
         additions = Additions(network.architecture)
         self._add_residuals(additions, given)
         additions.add_freeu(dict(self._freeu()))
@@ -221,6 +222,14 @@ def _inputs(module: Any, given: _Given, arguments: Collection[str], conditions: 
     has_vector = hasattr(module, "add_time_proj") and {"text_embeds", "time_ids"} <= added.keys()
     y = vector(module, added) if has_vector else None
     return denoiser_inputs(sample, timesteps, given.get("encoder_hidden_states"), y)
+
+
+def _guidance(architecture: Architecture, given: _Given) -> dict[str, Tensor]:
+    """An LCM's embedding of the guidance scale. Its projection has no bias, so zeros stand for none."""
+    embedding, sample = given.get(_GUIDANCE), given["sample"]
+    if embedding is None and architecture.guidance_channels:
+        embedding = sample.new_zeros(len(sample), architecture.guidance_channels)
+    return {} if embedding is None else {_GUIDANCE: embedding}
 
 
 def _replaced(inputs: Inputs) -> _Given:

@@ -7,6 +7,7 @@ from ...graph import maps
 from ...graph.maps import BATCH, Map
 from ...graph.nodes import Dim, Graph
 from ..architecture import Architecture, Block, Layer
+from .naming import GUIDANCE
 from .transformer import Transformer
 
 
@@ -32,7 +33,13 @@ class Blocks:
         def mlp(x: str, key: str, channels: int) -> str:
             return linear(nn.silu(g, linear(x, f"{key}.0", channels)), f"{key}.2", arch.time_channels)
 
-        embedding = mlp(nn.sinusoids(g, timesteps, arch.base_channels), "time_embed", arch.base_channels)
+        time = nn.sinusoids(g, timesteps, arch.base_channels)
+        if arch.guidance_channels:
+            g.keep(time, (BATCH, arch.base_channels))
+            guidance = g.input("timestep_cond", (BATCH, arch.guidance_channels))
+            weight = g.weight(GUIDANCE, arch.base_channels, arch.guidance_channels)
+            time = g.op("Add", time, nn.product(g, guidance, (BATCH,), weight))
+        embedding = mlp(time, "time_embed", arch.base_channels)
         if arch.y_channels:
             y = g.input("y", (BATCH, arch.y_channels))
             g.keep(embedding, (BATCH, arch.time_channels))

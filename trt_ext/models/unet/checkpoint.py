@@ -42,8 +42,11 @@ class Checkpoint:
         return sum(math.prod(shape) for shape in self.shapes.values())
 
 
-def open_checkpoint(path: Path) -> Checkpoint:
-    """Recognises the UNet. Of a safetensors file, only the header is read until a weight is asked for."""
+def open_checkpoint(path: Path, *, as_in_webui: bool = True) -> Checkpoint:
+    """Recognises the UNet. Of a safetensors file, only the header is read until a weight is asked for.
+
+    The WebUIs load an LCM in their own format without its guidance embedding, so that is left out `as_in_webui`.
+    """
     if os.path.isdir(path):  # noqa: PTH112 (Path's can raise)
         paths = folder.unet_files(path)
     elif path.name.startswith(folder.STEM) and folder.SHARD.search(path.name):
@@ -65,6 +68,7 @@ def open_checkpoint(path: Path) -> Checkpoint:
                 settings = diffusers_config.settings(config, keys)
         else:
             keys = naming.without_gaps(names)
+            keys = {name: key for name, key in keys.items() if not (as_in_webui and key == naming.GUIDANCE)}
         stored = {key: prefix + name for name, key in keys.items()}
         shapes = {key: holders[name].shapes[name] for key, name in stored.items()}
         architecture = recognise(shapes, settings)

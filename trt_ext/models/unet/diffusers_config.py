@@ -92,6 +92,7 @@ def config_for(architecture: Architecture) -> dict[str, Any]:
         "use_linear_projection": transformers[0].linear_projection,
         "cross_attention_dim": architecture.context_channels,
         "time_embedding_dim": architecture.time_channels,
+        "time_cond_proj_dim": architecture.guidance_channels or None,
         "norm_num_groups": architecture.groups,
         "norm_eps": architecture.epsilon,
     }

@@ -13,7 +13,7 @@ from .blocks import Blocks
 
 
 def unet_graph(architecture: Architecture, dtype: str) -> Graph:
-    """sample, timesteps, encoder_hidden_states, perhaps y, and the inputs of its features -> latent."""
+    """sample, timesteps, encoder_hidden_states, perhaps y and timestep_cond, and its features' inputs -> latent."""
     return _UNet(architecture, Graph(dtype)).forward()
 
 

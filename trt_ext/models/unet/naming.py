@@ -5,10 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 
+GUIDANCE = "time_embed.cond_proj.weight"  # An LCM has this one tensor more.
 _OUTER = {
     "conv_in": "input_blocks.0.0",
     "time_embedding.linear_1": "time_embed.0",
     "time_embedding.linear_2": "time_embed.2",
+    "time_embedding.cond_proj": "time_embed.cond_proj",
     "add_embedding.linear_1": "label_emb.0.0",
     "add_embedding.linear_2": "label_emb.0.2",
     "conv_norm_out": "out.0",
@@ -27,7 +29,7 @@ _RES = {
 }
 _MODULE = re.compile(r"(?:mid_block|(?:down|up)_blocks\.\d+)\.\w+\.\d+|\w+_embedding\.\w+|\w+")
 _LAYER = re.compile(r"(input_blocks|output_blocks)\.(\d{1,4})\.(\d{1,4})(\..+)")
-# diffusers' converter leaves these names as they are, since SD 1.5 has no attention there. tiny-sd has.
+# diffusers' converter leaves names as they are where SD 1.5 has no such layer. tiny-sd has attention here.
 _UNCONVERTED = re.compile(r"^up_blocks\.0\.attentions\.(\d)\.")
 
 
@@ -60,6 +62,7 @@ def without_gaps(names: Collection[str]) -> dict[str, str]:
     an upsampler can be alone in a block. A block without a first layer belongs to the one before it.
     """
     keys = {name: _UNCONVERTED.sub(r"output_blocks.\1.1.", name) for name in names}
+    keys |= dict.fromkeys(keys.keys() & {"time_embedding.cond_proj.weight"}, GUIDANCE)
     matches = {name: match for name, key in keys.items() if (match := _LAYER.fullmatch(key))}
     old = {name: (match[1], int(match[2]), int(match[3])) for name, match in matches.items()}
     new, blocks, slot = {}, {"input_blocks": -1, "output_blocks": -1}, 0

@@ -12,6 +12,7 @@ from ..architecture import Architecture, Block, Design, Layer
 from ..controlnet import controlnet_graph
 from ..interface import Interface, interface
 from .graph import unet_graph
+from .naming import GUIDANCE
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -123,6 +124,7 @@ class _Reader:
             groups=settings.groups,
             epsilon=settings.epsilon,
             network="controlnet" if self.is_controlnet else "unet",
+            guidance_channels=self.size(GUIDANCE, 1) if GUIDANCE in self.shapes else 0,
         )
 
     def block(self, key: str) -> Block:
