@@ -144,4 +144,5 @@ def test_a_bf16_vae_is_run_in_fp32_without_being_changed(half):
     sample = torch.randn(1, module.conv_in.in_channels, 8, 8).bfloat16()
     call = Call(None, None, {"sample": sample}, lambda inputs: module(inputs["sample"]))
     assert relative_error(comparison._in_fp32(call), copy.deepcopy(module).float()(sample.float())) < 1e-5
+    assert torch.backends.cudnn.allow_tf32
     assert {weight.dtype for weight in module.parameters()} == {torch.bfloat16}

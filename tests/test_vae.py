@@ -94,19 +94,31 @@ def test_the_hosts_own_tiles(swap, vae, runner):
     assert relative_error(result, expected) < tiny.TOLERANCE[runner]
 
 
-@pytest.mark.parametrize("half", INPUTS)
-def test_the_fp16_graph_holds_where_pytorch_overflows(half):
+def error_in_fp16(module, half, inputs):
     """ONNX's own evaluator, which rounds every result to fp16. ONNX Runtime would compute in fp32 on a CPU."""
     evaluator = pytest.importorskip("onnx.reference").ReferenceEvaluator
-    module, inputs = getattr(overflow(small()), half), INPUTS[half][:1, :, :16, :8]
-    assert not copy.deepcopy(module).half()(inputs.half()).isfinite().all()
     translator = PictureTranslator(module, MODELS[f"vae-{half}"], rules_for([1]))
     call = translator.call_for(translator.new_watch().look(), module.forward, inputs)
     weights = [numpy_helper.from_array(weight.half().numpy(), key) for key, weight in call.network.items()]
-    model = evaluator(to_model(graph_of(call.design, "float16"), weights))
-    (result,) = model.run(None, {"sample": call.feed()["sample"].half().numpy()})
-    assert result.dtype == np.float16
-    assert relative_error(call.answer([torch.tensor(result).float()]), module(inputs)) < 0.01
+    graph = graph_of(call.design, "float16")
+    sample = call.feed()["sample"].numpy().astype(graph.types["sample"].dtype)
+    (result,) = evaluator(to_model(graph, weights)).run(None, {"sample": sample})
+    assert result.dtype == {"decoder": np.float16, "encoder": np.float32}[half]
+    return relative_error(call.answer([torch.tensor(result).float()]), module(inputs))
+
+
+@pytest.mark.parametrize("half", INPUTS)
+def test_the_fp16_graph_holds_where_pytorch_overflows(half):
+    module, inputs = getattr(overflow(small()), half), INPUTS[half][:1, :, :16, :8]
+    assert not copy.deepcopy(module).half()(inputs.half()).isfinite().all()
+    assert error_in_fp16(module, half, inputs) < 0.01
+
+
+def test_the_fp16_encoder_sees_detail_that_rounding_the_picture_would_lose():
+    encoder, picture = small().encoder, 0.75 + 5e-5 * noise(1, 3, 16, 8)
+    assert (picture.half() == 0.75).all()
+    encoder.conv_in.weight.zero_()[:, :2, 1, 1] = torch.tensor([8192.0, -8192.0])  # It reads red less green.
+    assert error_in_fp16(encoder, "encoder", picture) < 0.01
 
 
 @pytest.mark.parametrize("half", INPUTS)

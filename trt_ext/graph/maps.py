@@ -16,13 +16,14 @@ BATCH = Dim("batch")
 
 @dataclass(frozen=True)
 class Map:
-    """A feature map, `level` halvings below the latent. The last two fields are those of a `Dim`."""
+    """A feature map, `level` halvings below the latent. `times` and `plus` are those of a `Dim`."""
 
     value: str
     channels: int
     level: int
     times: int = 1
     plus: int = 0
+    dtype: str | None = None  # where it is not the graph's
 
     @property
     def shape(self) -> Shape:
@@ -38,20 +39,24 @@ class Map:
         return replace(self, value=value)
 
 
-def enter(g: Graph, name: str, channels: int, level: int) -> Map:
+def enter(g: Graph, name: str, channels: int, level: int, dtype: str | None = None) -> Map:
     """Declares an input in PyTorch's layout."""
-    x = Map(name, channels, level)
-    return x.holding(nn.channels_last(g, g.input(name, x.torch_shape)))
+    x = Map(name, channels, level, dtype=dtype)
+    return x.holding(nn.channels_last(g, g.input(name, x.torch_shape, dtype)))
 
 
 def leave(g: Graph, name: str, x: Map) -> None:
     """Declares an output in PyTorch's layout."""
-    g.output(name, nn.channels_first(g, x.value), x.torch_shape)
+    g.output(name, nn.channels_first(g, x.value), x.torch_shape, x.dtype)
 
 
 def finish(g: Graph, x: Map) -> Map:
     """Ends a piece with this map."""
-    return x.holding(g.cut(x.value, x.shape))
+    return x.holding(g.cut(x.value, x.shape, x.dtype))
+
+
+def cast(g: Graph, x: Map, dtype: str | None) -> Map:
+    return x if dtype == x.dtype else replace(x, value=g.cast(x.value, dtype or g.dtype), dtype=dtype)
 
 
 def add(g: Graph, x: Map, other: str) -> Map:
@@ -59,12 +64,13 @@ def add(g: Graph, x: Map, other: str) -> Map:
 
 
 def scale(g: Graph, x: Map, factor: float) -> Map:
-    return x.holding(g.op("Mul", x.value, g.constant(factor)))
+    return x.holding(g.op("Mul", x.value, g.constant(factor, x.dtype)))
 
 
 def biased(g: Graph, x: Map, key: str, factor: float = 1) -> Map:
     bias = g.weight(f"{key}.bias", x.channels)
-    return add(g, x, bias if factor == 1 else g.op("Mul", bias, g.constant(factor)))
+    bias = g.cast(bias, x.dtype) if x.dtype else bias
+    return add(g, x, bias if factor == 1 else g.op("Mul", bias, g.constant(factor, x.dtype)))
 
 
 def joined(g: Graph, x: Map, other: Map) -> Map:
@@ -115,12 +121,12 @@ def group_norm(
     That piece finds each channel's factor and shift, which TensorRT would otherwise work out again for each pixel.
     TensorRT's own group norm is slow at a dynamic shape, and at a fixed one it ignores the epsilon.
     """
-    g.keep(x.value, x.shape)
+    g.keep(x.value, x.shape, x.dtype)
     terms = _norm_terms(g, x, key, groups, epsilon, offset)
     factor, shift = (g.keep(term, (BATCH, 1, 1, x.channels), "float32") for term in terms)
     g.end_piece()
     h = g.op("Add", g.op("Mul", g.cast(x.value, "float32"), factor), shift)
-    return x.holding(g.cast(nn.silu(g, h) if silu else h, g.dtype))
+    return replace(x, value=g.cast(nn.silu(g, h) if silu else h, g.dtype), dtype=None)
 
 
 def _norm_terms(g: Graph, x: Map, key: str, groups: int, epsilon: float, offset: str | None) -> list[str]:

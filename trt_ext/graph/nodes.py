@@ -72,7 +72,8 @@ class Graph:
         return name
 
     def weight(self, key: str, *shape: int, dtype: str | None = None) -> str:
-        self.weights.append(key)
+        if key not in self.types:
+            self.weights.append(key)
         self.types[key] = TensorType(dtype or self.dtype, shape)
         return key
 
@@ -99,9 +100,9 @@ class Graph:
     def end_piece(self) -> None:
         self.cuts.append(len(self.nodes))
 
-    def cut(self, value: str, shape: Shape) -> str:
+    def cut(self, value: str, shape: Shape, dtype: str | None = None) -> str:
         """Keeps `value`, and ends the piece."""
-        self.keep(value, shape)
+        self.keep(value, shape, dtype)
         self.end_piece()
         return value
 
@@ -112,6 +113,6 @@ class Graph:
         yield
         self.kernels[start, len(self.nodes)] = name
 
-    def output(self, name: str, value: str, shape: Shape) -> None:
+    def output(self, name: str, value: str, shape: Shape, dtype: str | None = None) -> None:
         self.nodes.append(Node("Identity", (value,), name, {}))
-        self.outputs.append(self.cut(name, shape))
+        self.outputs.append(self.cut(name, shape, dtype))

@@ -111,12 +111,15 @@ def decoder_graph(vae: Vae, dtype: str) -> Graph:
 
 
 def encoder_graph(vae: Vae, dtype: str) -> Graph:
-    """The picture -> the middle's input times `SCALE`."""
+    """The picture -> the middle's input times `SCALE`, both in fp32.
+
+    On a photo, SDXL's trained encoder moves by 0.019 when the picture is rounded to fp16, and by 0.016 when the last
+    level's sums are. All other roundings together move it by about 0.01.
+    """
     half = _Half(vae, g := Graph(dtype))
-    x = maps.scale(g, maps.enter(g, "sample", vae.in_channels, 1 - LEVELS), SCALE)
-    x = maps.finish(g, half.conv(x, "conv_in", vae.widths[0]))
+    x = half.first_conv(maps.enter(g, "sample", vae.in_channels, 1 - LEVELS, "float32"))
     for level in range(LEVELS):
-        x = half.stage(x, f"down.{level}", vae.widths[level])
+        x = half.stage(x, f"down.{level}", vae.widths[level], sums="float32" if level == LEVELS - 1 else None)
         if level < LEVELS - 1:
             x = half.halve(x, f"down.{level}.downsample.conv")
     maps.leave(g, "result", x)
@@ -129,12 +132,24 @@ class _Half:
     def __init__(self, vae: Vae, g: Graph) -> None:
         self.vae, self.g = vae, g
 
-    def stage(self, x: Map, key: str, channels: int) -> Map:
+    def first_conv(self, picture: Map) -> Map:
+        """Convolves the rounded picture, and then what the rounding has lost."""
+        g, channels, circular = self.g, self.vae.widths[0], self.vae.features.circular
+        g.keep(picture.value, picture.shape, picture.dtype)
+        rounded = maps.finish(g, maps.cast(g, picture, None))
+        lost = picture.holding(g.op("Sub", picture.value, maps.cast(g, rounded, "float32").value))
+        lost = maps.finish(g, maps.cast(g, lost, None))
+        x, rest = [maps.conv(g, part, "conv_in", channels, circular=circular) for part in (rounded, lost)]
+        x = maps.add(g, maps.cast(g, x, "float32"), maps.cast(g, rest, "float32").value)
+        return maps.finish(g, maps.cast(g, maps.scale(g, maps.biased(g, x, "conv_in"), SCALE), None))
+
+    def stage(self, x: Map, key: str, channels: int, sums: str | None = None) -> Map:
+        """`sums` is the type of the blocks' results, where it is not the graph's."""
         for index in range(self.vae.blocks):
-            x = self.res(x, f"{key}.block.{index}", channels)
+            x = self.res(x, f"{key}.block.{index}", channels, sums)
         return x
 
-    def res(self, x: Map, key: str, channels: int) -> Map:
+    def res(self, x: Map, key: str, channels: int, sums: str | None) -> Map:
         g, circular = self.g, self.vae.features.circular
         h = maps.scale(g, self.norm_silu(x, f"{key}.norm1"), SCALE)
         h = maps.conv(g, h, f"{key}.conv1", channels, circular=circular)
@@ -143,7 +158,8 @@ class _Half:
         h = maps.conv(g, maps.scale(g, h, SCALE), f"{key}.conv2", channels, circular=circular)
         if channels != x.channels:
             x = maps.biased(g, maps.pointwise(g, x, f"{key}.nin_shortcut", channels), f"{key}.nin_shortcut", SCALE)
-        return maps.finish(g, maps.add(g, maps.biased(g, h, f"{key}.conv2", SCALE), x.value))
+        h = maps.biased(g, maps.cast(g, h, sums), f"{key}.conv2", SCALE)
+        return maps.finish(g, maps.add(g, h, maps.cast(g, x, sums).value))
 
     def halve(self, x: Map, key: str) -> Map:
         """Pads with zeros on two sides only, also under tiling."""

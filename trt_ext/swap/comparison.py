@@ -6,7 +6,8 @@ import functools
 import logging
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -109,12 +110,23 @@ def _widened(value: Any) -> Any:
     return value.float() if isinstance(value, Tensor) and value.is_floating_point() else value
 
 
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """A host in fp32 mostly convolves in TF32, which keeps no more bits than fp16 does."""
+    cudnn, cublas = torch.backends.cudnn, torch.backends.cuda.matmul
+    before, (cudnn.allow_tf32, cublas.allow_tf32) = (cudnn.allow_tf32, cublas.allow_tf32), (False, False)
+    try:
+        yield
+    finally:
+        cudnn.allow_tf32, cublas.allow_tf32 = before
+
+
 def _in_fp32(call: Call) -> Result | None:
-    """None where the host's result is in fp32 already, or cannot be had in it."""
-    if call.dtype == torch.float32:
+    """None where the host's result is exact already, or cannot be had in fp32."""
+    if call.dtype == torch.float32 and call.device.type != "cuda":
         return None
     try:
-        with torch.autocast(call.device.type, enabled=False), _Widening():
+        with torch.autocast(call.device.type, enabled=False), _without_tf32(), _Widening():
             exact = call.forward({name: _widened(value) for name, value in call.inputs.items()})
     except Exception:  # The card may be too small for it, and a host's attention may take only 16 bits.
         _log.debug("The host's network cannot be run in fp32.", exc_info=True)
