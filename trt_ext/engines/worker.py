@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import EngineError, TrtExtError
+from ..files import remedy
 from ..runtime.gpu import Gpu, gpu
 from .archive import EngineFile
 from .jobs import Progress, Recipe
@@ -66,7 +67,7 @@ def main(path: Path) -> None:
         kind = next(kind for kind in type(error).__mro__ if kind.__module__ == TrtExtError.__module__)
         send(error=str(error), kind=kind.__name__)
     except OSError as error:
-        send(error=f"The build cannot read or write its files ({error}). Free some disk space.", kind="SaveError")
+        send(error=f"The build cannot read or write its files ({error}). {remedy(error)}", kind="SaveError")
     else:
         send(result=result)
     sys.stderr.flush()

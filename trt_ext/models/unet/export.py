@@ -11,7 +11,7 @@ import torch
 from onnx import TensorProto, numpy_helper
 
 from ...errors import ModelError
-from ...files import replacing
+from ...files import remedy, replacing
 from ...graph.onnx_file import to_model
 from .checkpoint import Checkpoint
 from .graph import unet_graph
@@ -41,7 +41,7 @@ def export_onnx(checkpoint: Checkpoint, path: Path, dtype: str, progress: Callab
                 progress(len(stored) / len(graph.weights))
             draft.write_bytes(to_model(graph, stored).SerializeToString())
     except OSError as error:
-        raise ModelError(f"{path} cannot be written ({error.strerror}). Free some space, or choose another.") from error
+        raise ModelError(f"{path} cannot be written ({error.strerror}). {remedy(error)}") from error
     return [path, data_path] if external else [path]
 
 
