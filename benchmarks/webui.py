@@ -99,8 +99,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--hires", type=float)
     parser.add_argument("--pictures", type=int, default=5)
-    # The second use of a size asks for its engine, and the third checks that.
-    parser.add_argument("--warm-up", type=int, default=3, help="pictures; 1 is enough where the engines are built")
+    # The first picture has the engines built, and the second has them loaded and checked.
+    parser.add_argument("--warm-up", type=int, default=2, help="pictures; 1 is enough where the engines are built")
     parser.add_argument("--leave-gib", type=float, help="take all of the card's memory but this")
     args = parser.parse_args()
     job = job_for(args.checkpoint, args.size, args.size, args.steps)

@@ -24,7 +24,6 @@ ENGINE = Toolchain(RUNNER).label
 class WebUI:
     def __init__(self, port, cache, is_a1111):
         self.port, self.cache, self.is_a1111 = port, cache, is_a1111
-        self._plain_by_engine = {}
 
     def ask(self, path, body=None):
         data = None if body is None else json.dumps(body).encode()
@@ -62,14 +61,10 @@ class WebUI:
         return on[0]
 
     def assert_plain(self, plain):
-        """Nothing of an earlier job is left: a plain one is on the engine again, with the same pixels.
-
-        A test that waits for builds leaves an engine for this size, which on TensorRT rounds in another way.
-        """
+        """Nothing of an earlier job is left: a plain one is on the engine again, with the same pixels."""
         pixels, text = self.pictures()[0]
         assert f"UNet runner: {ENGINE}" in text and "PyTorch" not in text
-        assert np.array_equal(pixels, self._plain_by_engine.setdefault(engine_in(text), pixels))
-        assert_agree(pixels, plain, levels=0)
+        assert np.array_equal(pixels, plain)
         return text
 
     def script(self, name, *first):
@@ -98,6 +93,9 @@ class WebUI:
     def engines(self):
         return len(list(self.cache.glob("*.json")))
 
+    def last_build(self):
+        return max(build["id"] for build in self.ask("/tensorrt/v1/builds")["builds"])
+
     def await_engines(self, count):
         for _ in range(3000):
             if self.engines() >= count:
@@ -106,8 +104,8 @@ class WebUI:
         pytest.fail(f"{self.cache} never held {count} engines")
 
 
-def engine_in(text):
-    return text.partition(f"UNet runner: {ENGINE} ")[2][:12]
+def engine_in(text, key="UNet runner"):
+    return text.partition(f"{key}: {ENGINE} ")[2][:12]
 
 
 def distance(one, other):

@@ -4,6 +4,7 @@ TRT_EXT_WEBUI           The WebUI's folder. Its Python needs onnx and onnxruntim
 TRT_EXT_WEBUI_COMMAND   What starts it there; by default `python launch.py`.
 TRT_EXT_WEBUI_RUNNER    `tensorrt`, where that command starts it on a GPU.
 TRT_EXT_WEBUI_MODELS    Two SD 1.5 checkpoints and an inpainting one that it can find, with commas between them.
+                        `benchmarks.random_checkpoint sd15 --whole --small` writes them.
 TRT_EXT_WEBUI_LORAS     Likewise two LoRAs, a LoHa (in fp32, or A1111 on a CPU may skip it) and a DoRA.
 TRT_EXT_WEBUI_DATA      A folder whose `extensions` and `models` it gets too: ADetailer with a detector that finds two
                         faces, Mikubill's ControlNet for A1111, and in models/ControlNet files for SD 1.5 whose names

@@ -9,7 +9,7 @@ import re
 
 import numpy as np
 import pytest
-from client import ENGINE, assert_agree, differs, png
+from client import ENGINE, assert_agree, differs, engine_in, png
 from PIL import Image
 
 from trt_ext.webui import settings
@@ -26,6 +26,18 @@ def upscaler(webui, name):
     if name not in [each["name"] for each in webui.ask("/sdapi/v1/upscalers")]:
         pytest.skip(f"there is no upscaler {name}")
     return name
+
+
+def test_the_decoder_gets_one_engine_for_every_size_at_its_first_use(host):
+    host.set(**{settings.PREPARATION: settings.BACKGROUND})
+    before = host.engines()
+    assert "VAE decoder runner: PyTorch (no engine)" in host.pictures()[0][1]
+    host.await_engines(before + 1)
+    built = host.last_build()
+    texts = [host.compare(**size)[1] for size in ({}, {"width": 128}, {"height": 192})]
+    assert len({engine_in(text, "VAE decoder runner") for text in texts}) == 1
+    assert host.purposes(texts[0], "VAE decoder runner") == [["VAE decoder"]]
+    assert host.last_build() == built
 
 
 def test_the_decoder_with_a_batch(host):
@@ -59,8 +71,10 @@ def test_an_upscaler_in_the_hires_fix(host):
 
 @pytest.mark.parametrize("name", ["4x_rrdb", "4x_compact"])
 def test_an_upscaler_in_the_extras_tab(host, plain, name):
+    """There is no infotext, so a new verdict shows the engine. That takes another class of tiles than the hires fix."""
+
     def upscaled(on):
-        host.set(**{settings.ENABLED: on}, ESRGAN_tile=32, ESRGAN_tile_overlap=8, upscaling_max_images_in_cache=0)
+        host.set(**{settings.ENABLED: on}, ESRGAN_tile=24, ESRGAN_tile_overlap=8, upscaling_max_images_in_cache=0)
         job = {"image": png(plain), "upscaler_1": upscaler(host, name), "upscaling_resize": 4}
         answer = host.ask("/sdapi/v1/extra-single-image", job)
         return np.asarray(Image.open(io.BytesIO(base64.b64decode(answer["image"]))), dtype=int)

@@ -133,22 +133,29 @@ def test_the_grid_has_an_axis(webui):
     assert webui.ask("/tensorrt/v1/status")["state"] == "pytorch"
 
 
-def test_a_shape_used_again_gets_its_own_engine_but_not_within_the_job(webui):
+@pytest.fixture
+def background(webui, plain):
     webui.set(**{settings.PREPARATION: settings.BACKGROUND})
-    before = webui.engines()
-    try:
-        texts = [text for _, text in webui.pictures(n_iter=4, width=128, do_not_save_grid=True)]
-        webui.await_engines(before + 1)
-        texts.append(webui.pictures(width=128)[0][1])
-    finally:
-        webui.set(**{settings.PREPARATION: settings.MANUAL})
-    *job, after = map(engine_in, texts)
-    assert len(set(job)) == 1
-    assert after not in ("", job[0])
+    yield webui
+    webui.set(**{settings.PREPARATION: settings.MANUAL})
 
 
-def test_a_size_past_the_profile_runs_on_pytorch(webui):
-    assert "UNet runner: PyTorch (not covered)" in webui.pictures(prompt="cat BREAK " * 21)[0][1]
+def test_one_engine_serves_every_size_and_nothing_is_built_for_one(background, plain):
+    engine, before = engine_in(background.assert_plain(plain)), background.last_build()
+    for job in ({"width": 128}, {"height": 192, "batch_size": 2}, {"prompt": "a cat " * 90}) * 2:
+        assert engine_in(background.compare(**job)[1]) == engine
+    assert background.last_build() == before
+    background.assert_plain(plain)
+
+
+def test_a_prompt_past_the_default_ranges_gets_one_more_engine_but_not_within_the_job(background, plain):
+    job = dict.fromkeys(("prompt", "negative_prompt"), "cat BREAK " * 21)
+    default, before = engine_in(background.assert_plain(plain)), background.engines()
+    texts = [text for _, text in background.pictures(n_iter=4, do_not_save_grid=True, **job)]
+    assert all("UNet runner: PyTorch (not covered)" in text for text in texts)
+    background.await_engines(before + 1)
+    assert engine_in(background.compare(**job)[1]) not in ("", default)
+    assert engine_in(background.assert_plain(plain)) == default
 
 
 @pytest.mark.skipif("--nowebui" in os.environ.get("TRT_EXT_WEBUI_COMMAND", ""), reason="there is no UI")
