@@ -1,12 +1,16 @@
 // What the badge and the tab share: the routes, the poll and the drawing. The hosts load this file first, by name.
 // A view is a function from `state` to elements. Text only ever becomes text nodes, never HTML.
 
-const trtExt = {views: {}, state: {status: null, offline: "", errors: {}, unread: {}, pending: new Set()}};
+const trtExt = {views: {}, state: {status: null, offline: "", errors: {}, unread: {}, reading: {}, pending: new Set()}};
 
 (() => {
     const {state, views} = trtExt;
     const BUSY_POLL_MS = 700, IDLE_POLL_MS = 3000;
-    const SECTIONS = ["status", "problems", "migration", "build", "queue", "engines", "fp8", "step_caching", "measure", "diagnosis"];
+    const SECTIONS = [
+        "status", "problems", "migration", "outdated", "measure", "fp8", "step_caching", "build", "queue", "engines", "diagnosis",
+    ];
+    // The section that tells why one of these could not be read. Otherwise it is the one of the same name.
+    const TOLD_IN = {measurement: "measure", checkpoints: "build", checkpoint: "build"};
     let pageKey = null, timer = null, polling = Promise.resolve();
 
     const t = text => window.localization?.[text] ?? text;
@@ -54,6 +58,19 @@ const trtExt = {views: {}, state: {status: null, offline: "", errors: {}, unread
         return holder?.props.value.match(/data-key="(.*?)"/)[1];
     }
 
+    // One line for each of the server's faults, under the names that the fields have on the page.
+    function explain(faults) {
+        const labels = {
+            width: t("Width"), height: t("Height"), images: t("Images"), tokens: t("Prompt tokens"), steps: t("Steps"),
+            min: t("Minimum"), opt: t("Optimum"), max: t("Maximum"),
+            interval: t("Interval"), start: t("From (0 is pure noise)"), end: t("To (1 is the finished picture)"),
+        };
+        return faults.map(({field, sentence, values}) => {
+            const name = field.replace("ranges.", "").split(".").map(part => labels[part] ?? part).join(" · ");
+            return `${name}: ${t(sentence).replace(/{(\w+)}/g, (whole, key) => values[key] ?? whole)}`;
+        }).join("\n");
+    }
+
     async function api(method, path, body) {
         pageKey ??= keyIn(window.gradio_config);
         const send = () => fetch(`./tensorrt/v1/${path}`, {
@@ -68,7 +85,7 @@ const trtExt = {views: {}, state: {status: null, offline: "", errors: {}, unread
         }
         const answer = await response.json();
         if (response.ok) return answer;
-        throw new Error(answer.detail || answer.errors || response.statusText);
+        throw new Error(answer.faults?.length ? explain(answer.faults) : answer.detail || answer.errors || response.statusText);
     }
 
     const page = () => document.getElementById("trt_ext_page");
@@ -80,42 +97,47 @@ const trtExt = {views: {}, state: {status: null, offline: "", errors: {}, unread
         if (!isOpen()) return;
         patch(page(), SECTIONS.map(name => {
             const content = state.status || name === "status" ? views[name]() : null;
-            const fault = state.errors[name] || state.unread[name], error = fault && message(fault);
+            const unread = Object.entries(state.unread).find(([what, why]) => why && (TOLD_IN[what] ?? what) === name);
+            const fault = state.errors[name] || unread?.[1], error = fault && message(fault);
             return el("section", {id: `trt_ext_${name}`, hidden: !content && !error}, content, error);
         }));
     }
 
     // Fetches `state[name]` when `version` has changed. The poll does not wait for it, since it may read a checkpoint.
     const versions = {};
-    function keep(name, section, version, path) {
+    function keep(name, version, path = name) {
         if (versions[name] === version) return;
         versions[name] = version;
-        state.unread[section] = "";
+        state.unread[name] = "";
+        state.reading[name] = true;
         api("GET", path).then(answer => {
-            if (versions[name] === version) state[name] = answer;
+            if (versions[name] !== version) return;
+            state[name] = answer;
+            state.reading[name] = false;
         }, error => {
             if (versions[name] !== version) return;
             state[name] = null;
+            state.reading[name] = false;
             if (error instanceof TypeError) delete versions[name]; // no answer at all: the next poll asks again
-            else state.unread[section] = error.message;
+            else state.unread[name] = error.message;
         }).then(draw);
     }
 
     const task = kind => state.status.tasks.find(found => found.kind === kind);
     const isRunning = job => job?.state === "running" || job?.state === "queued";
     const shownCheckpoint = () => state.chosen ?? state.status.checkpoint?.id;
+    const readCheckpoint = () => (state.checkpoint?.id === shownCheckpoint() ? state.checkpoint : null);
     const isWorking = () => !["unavailable", "off"].includes(state.status.state);
     const mayBuild = () => isWorking() || state.diagnosis?.problems.every(problem => problem.code === "no_gpu");
 
     function keepDetails() {
         const {revision, checkpoint} = state.status, repair = task("repair"), measure = task("measure");
-        keep("diagnosis", "diagnosis", `${repair?.id} ${repair?.state} ${state.status.state === "unavailable"}`, "diagnosis");
-        if (measure?.state === "done") keep("measurement", "measure", measure.id, "measurement");
+        keep("diagnosis", `${revision} ${repair?.id} ${repair?.state} ${state.status.state === "unavailable"}`);
+        if (measure?.state === "done") keep("measurement", measure.id);
         if (!mayBuild()) return;
-        keep("engines", "engines", revision, "engines");
-        keep("migration", "migration", revision, "migration");
-        keep("checkpoints", "engines", revision, "checkpoints");
-        if (checkpoint) keep("checkpoint", "engines", `${revision} ${shownCheckpoint()}`, `checkpoints/${shownCheckpoint()}`);
+        for (const name of ["engines", "migration", "checkpoints"]) keep(name, revision);
+        if (state.checkpoints?.every(({id}) => id !== state.chosen)) state.chosen = null; // it has left the host's list
+        if (checkpoint) keep("checkpoint", `${revision} ${shownCheckpoint()}`, `checkpoints/${shownCheckpoint()}`);
     }
 
     const opening = new IntersectionObserver(() => {
@@ -174,15 +196,17 @@ const trtExt = {views: {}, state: {status: null, offline: "", errors: {}, unread
         return el("div.bar", {"role": "progressbar", "aria-valuenow": percent}, el("div", {style: `width: ${percent}%`}));
     }
 
-    function table(headings, rows) {
+    // On a narrow screen a list's headings are hidden, and each figure shows its own.
+    function table(headings, rows, kind = "list") {
+        for (const row of rows) [...row.cells].forEach((cell, index) => cell.setAttribute("data-heading", headings[index]));
         const head = el("thead", {}, el("tr", {}, headings.map(heading => el("th", {}, heading))));
-        return el("div.scroll", {}, el("table", {}, head, el("tbody", {}, rows)));
+        return el("div.scroll", {}, el(`table.${kind}`, {}, head, el("tbody", {}, rows)));
     }
 
     // A task's progress with its Cancel button, or its error.
-    function taskProgress(section, kind) {
+    function taskProgress(section, kind, showsError = true) {
         const found = task(kind);
-        if (found?.state === "failed") return message(found.error);
+        if (found?.state === "failed") return showsError && message(found.error);
         return isRunning(found) && el("div.row", {},
             bar(found.done),
             el("span.note", {}, t(found.phase)),
@@ -191,12 +215,15 @@ const trtExt = {views: {}, state: {status: null, offline: "", errors: {}, unread
 
     const span = ({min, max}) => (min === max ? `${min}` : `${min}–${max}`);
     const pixels = ranges => `${span(ranges.width)} × ${span(ranges.height)}`;
-    const covers = ranges => `${pixels(ranges)} · ${t("Images")} ${span(ranges.images)} · ${t("Prompt tokens")} ${span(ranges.tokens)}`;
+    const figure = text => el("span.figure", {}, text); // A line never breaks within one.
+    const covers = ranges => [
+        figure(pixels(ranges)), " · ", figure(`${t("Images")} ${span(ranges.images)}`), " · ", figure(`${t("Prompt tokens")} ${span(ranges.tokens)}`),
+    ];
     const bytes = size => (size >= 1e9 ? `${(size / 1e9).toFixed(1)} GB` : `${(size / 1e6).toFixed(1)} MB`);
 
     Object.assign(trtExt, {
-        api, bar, button, bytes, covers, draw, el, field, isRunning, isWorking, mayBuild, message, patch, pixels,
-        refresh, shownCheckpoint, t, table, task, taskProgress,
+        api, bar, button, bytes, covers, draw, el, explain, field, figure, isRunning, isWorking, mayBuild, message, patch,
+        pixels, readCheckpoint, refresh, shownCheckpoint, t, table, task, taskProgress,
     });
     document.addEventListener("DOMContentLoaded", refresh);
 })();

@@ -2,7 +2,7 @@
 
 (() => {
     const {api, bar, button, bytes, covers, draw, el, field, isRunning, mayBuild, message, pixels, refresh} = trtExt;
-    const {shownCheckpoint, state, t, table, task, taskProgress, views} = trtExt;
+    const {readCheckpoint, state, t, table, task, taskProgress, views} = trtExt;
     const SHOWN_ENDED = 3;
     const form = {family: null, preset: "0", ranges: null};
 
@@ -15,6 +15,7 @@
         const onchange = event => {
             state.chosen = event.target.value || null;
             state.errors = {};
+            state.unread.checkpoint = "";
             draw();
             refresh();
         };
@@ -25,7 +26,7 @@
 
     function presetField() {
         const options = state.checkpoint.presets.map((ranges, index) =>
-            el("option", {value: index}, index ? `${pixels(ranges)} (${t("fixed size, fastest")})` : t("Any usual size")));
+            el("option", {value: index}, index ? `${pixels(ranges)} (${t("this size only")})` : t("Any usual size")));
         const onchange = event => {
             choose(event.target.value);
             draw();
@@ -46,11 +47,12 @@
             const limits = {"type": "number", "min": step, step, "aria-label": `${label} ${ends[end]}`};
             return el("td", {}, el("input", {...limits, id: `trt_ext_${axis}_${end}`, value: form.ranges[axis][end], oninput}));
         })));
-        return el("details", {id: "trt_ext_ranges"}, el("summary", {}, t("Custom ranges")), table(["", ...Object.values(ends)], rows));
+        return el("details", {id: "trt_ext_ranges"}, el("summary", {}, t("Custom ranges")), table(["", ...Object.values(ends)], rows, "grid"));
     }
 
     function moreControls(start) {
         const size = bytes(state.checkpoint.baked_bytes), exported = task("export");
+        const isOwn = exported?.checkpoint === state.checkpoint.id;
         const exporting = () => api("POST", "tasks/export", {checkpoint: state.checkpoint.id});
         return el("details", {id: "trt_ext_more", open: isRunning(exported)},
             el("summary", {}, t("Bake or export this checkpoint")),
@@ -60,15 +62,15 @@
                 el("span", {id: "trt_ext_cost"}, `${t("Disk")} ≈ ${size} · ${t("Extra VRAM")} ≈ ${size}`)),
             el("div.row", {},
                 button("build", "export", t("Export to ONNX"), exporting, {disabled: isRunning(exported)}),
-                exported?.state === "done" && el("code", {id: "trt_ext_exported"}, exported.lines.join("\n"))),
-            taskProgress("build", "export"));
+                isOwn && exported.state === "done" && el("code", {id: "trt_ext_exported"}, exported.lines.join("\n"))),
+            taskProgress("build", "export", isOwn));
     }
 
     views.build = () => {
         if (!mayBuild() || !state.status.checkpoint) return null;
-        const {checkpoint} = state, head = el("h3", {}, t("Build an engine"));
-        if (checkpoint?.id !== shownCheckpoint() || checkpoint.unsupported) {
-            const note = checkpoint?.id === shownCheckpoint() ? checkpoint.unsupported : t("Reading the checkpoint");
+        const checkpoint = readCheckpoint(), head = el("h3", {}, t("Build an engine"));
+        if (!checkpoint || checkpoint.unsupported) {
+            const note = checkpoint ? checkpoint.unsupported : !state.unread.checkpoint && t("Reading the checkpoint");
             return [head, el("div.row", {}, checkpointField()), el("p.note", {}, note)];
         }
         if (form.family !== checkpoint.family) {
@@ -80,6 +82,7 @@
         const label = fp8 ? t("Build FP8 engine") : t("Build engine");
         return [
             head,
+            el("p.note", {}, t("You rarely need this: by default, the first job prepares one engine for every size.")),
             el("div.row", {}, checkpointField(), presetField(), button("build", "start", label, () => start(false), {primary: true})),
             el("p.note", {}, covers(form.ranges), " — ", t("One engine serves every checkpoint and LoRA of this architecture.")),
             rangeControls(),
@@ -100,15 +103,19 @@
     views.queue = () => {
         if (!mayBuild()) return null;
         const {queue} = state.status;
-        const ended = queue.builds.filter(build => !isRunning(build)).slice(-SHOWN_ENDED).reverse();
-        const rows = [...queue.builds.filter(isRunning), ...ended].map(build => {
+        const failed = queue.builds.filter(build => build.state === "failed").reverse();
+        const ended = queue.builds.filter(build => ["done", "cancelled"].includes(build.state)).slice(-SHOWN_ENDED).reverse();
+        const rows = [...queue.builds.filter(isRunning), ...failed, ...ended].map(build => {
+            const dismiss = () => api("DELETE", `builds/${build.id}`);
             const cancel = () => api("POST", `builds/${build.id}/cancel`);
             return el("tr", {"id": `trt_ext_build_${build.id}`, "data-state": build.state},
                 el("td", {}, trtExt.kind(build)),
                 el("td", {}, trtExt.extent(build)),
                 el("td.wide", {}, progress(build, queue)),
-                el("td", {}, `${Math.round(build.seconds)} s`),
-                el("td.actions", {}, isRunning(build) && button("queue", `cancel_${build.id}`, t("Cancel"), cancel)));
+                el("td.figure", {}, `${Math.round(build.seconds)} s`),
+                el("td.actions", {},
+                    isRunning(build) && button("queue", `cancel_${build.id}`, t("Cancel"), cancel),
+                    build.state === "failed" && button("queue", `dismiss_${build.id}`, t("Dismiss"), dismiss)));
         });
         const pause = () => api("POST", "builds/pause", {paused: !queue.paused});
         return [

@@ -21,6 +21,7 @@
         const {may_install: allowed, problems} = state.diagnosis, repair = task("repair");
         const again = async() => (state.diagnosis = await api("POST", "diagnosis"));
         const mendable = problems.some(problem => problem.command);
+        const isSound = problems.every(problem => problem.code === "no_gpu"); // A repair's result holds only while this agrees.
         const options = {primary: mendable, disabled: isRunning(repair)};
         return [
             el("div.row", {},
@@ -28,10 +29,10 @@
                 button(section, "again", t("Check again"), again),
                 button(section, "copy", state.copied ? t("Copied") : t("Copy bug report"), copyReport),
                 isRunning(repair) && el("span.note", {}, t("Installing; this can take a few minutes.")),
-                repair?.state === "done" && el("span.note", {}, t("Install/Repair has finished."))),
+                isSound && repair?.state === "done" && el("span.note", {}, t("Install/Repair has finished."))),
             !allowed && mendable && el("p.note", {}, t("This WebUI does not allow installing from the page. Close it and run the command shown.")),
             repair?.lines.length > 0 && el("pre", {id: "trt_ext_repair_log"}, repair.lines.join("\n")),
-            repair?.state === "failed" && message(repair.error),
+            !isSound && repair?.state === "failed" && message(repair.error),
         ];
     }
 
@@ -57,7 +58,7 @@
         const rows = facts.map(([label, value]) => el("tr", {}, el("td", {}, t(label)), el("td", {}, t(value))));
         return el("details", {},
             el("summary", {}, t("Diagnosis"), ok && !warnings.length && `: ${t("No problems found.")}`),
-            el("table", {}, el("tbody", {}, rows)),
+            el("table.facts", {}, el("tbody", {}, rows)),
             command && [el("p.note", {}, t("The command that installs TensorRT for this Python:")), el("pre.command", {}, command)],
             !isUrgent() && [faults(), controls("diagnosis")]);
     };

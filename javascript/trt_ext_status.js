@@ -1,7 +1,7 @@
-// What runs the UNet, and why: at the top of the tab, and as a badge under each Generate button.
+// What runs the UNet, why, and what that has gained: at the top of the tab, and as a badge under each Generate button.
 
 (() => {
-    const {api, button, covers, el, isRunning, message, patch, state, t, views} = trtExt;
+    const {api, bar, button, covers, el, isRunning, message, patch, state, t, views} = trtExt;
 
     function summary() {
         const {status, offline} = state;
@@ -27,16 +27,37 @@
         return el("span.pill", {"data-tone": tone}, label);
     }
 
+    function duration(seconds) {
+        const sign = seconds < 0 ? "−" : "", length = Math.abs(seconds), whole = Math.round(length);
+        if (whole < 60) return `${sign}${length.toFixed(1)} s`;
+        const minutes = Math.floor(whole / 60);
+        return sign + (minutes < 60 ? `${minutes} min ${whole % 60} s` : `${Math.floor(minutes / 60)} h ${minutes % 60} min`);
+    }
+
+    // A figure that has not been measured is left out.
+    function gain({speedup, saved_seconds: saved}) {
+        const tile = (name, value, label) => el("div", {id: `trt_ext_${name}`}, el("strong.figure", {}, value), el("span", {}, label));
+        return (speedup !== null || saved !== null) && [
+            el("div.gain", {},
+                speedup !== null && tile("speedup", `${speedup.toFixed(2)}×`, t("as fast as PyTorch, in the latest picture's steps")),
+                saved !== null && tile("saved", duration(saved), t("saved since the WebUI started"))),
+            el("p.note", {}, t("These count the UNet's steps, and only at sizes where one was timed both ways. Measure times a whole picture.")),
+        ];
+    }
+
     views.status = () => {
         const {tone, label, reason, detail, withoutFp8} = summary();
         if (state.offline) return [el("div.row", {}, pill(tone, label), el("span", {}, reason)), message(state.offline)];
-        const {checkpoint, engines, missed} = state.status;
+        const {checkpoint, missed, queue} = state.status, building = queue.builds.find(build => build.state === "running");
+        const heading = {off: t("TensorRT is off"), unavailable: t("TensorRT cannot be used")}[state.status.state];
         return [
+            el("h3", {}, heading ?? t("TensorRT is on")),
             el("div.row", {}, pill(tone, label), el("strong", {}, checkpoint?.name), el("span", {}, reason)),
             el("p.note", {}, detail),
             el("p", {}, withoutFp8),
-            engines.length > 0 && el("p.note", {}, t("Engine"), ": ", engines.join(", ")),
             missed && el("div.row", {}, coverButton("cover"), el("span.note", {}, covers(missed))),
+            building && el("div.row", {}, el("span.note", {}, t("Building an engine")), bar(building.done)),
+            gain(state.status.gain),
         ];
     };
 

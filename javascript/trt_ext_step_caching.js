@@ -1,7 +1,7 @@
 // Step caching, which trades some of the picture for speed.
 
 (() => {
-    const {api, button, el, field, mayBuild, state, t, views} = trtExt;
+    const {api, button, el, explain, field, mayBuild, message, state, t, views} = trtExt;
     let typed = {};
 
     views.step_caching = () => {
@@ -15,6 +15,7 @@
             state.status.step_caching = await api("POST", "step-caching", chosen());
             typed = {};
         };
+        const faults = state.status.step_caching_faults;
         const heading = state.status.step_caching.interval > 1 ? t("Step caching is on") : t("Step caching is off");
         return [
             el("h3", {}, heading),
@@ -24,6 +25,7 @@
                 input("start", t("From (0 is pure noise)"), 0, 1, 0.05),
                 input("end", t("To (1 is the finished picture)"), 0, 1, 0.05),
                 button("step_caching", "apply_step_caching", t("Use these values"), apply)),
+            faults.length > 0 && message(`${t("It is off because a value in the settings is wrong.")}\n${explain(faults)}`),
         ];
     };
 })();

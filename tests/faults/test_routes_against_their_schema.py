@@ -83,7 +83,9 @@ def test_every_route_answers_as_its_schema_says(logins, login, make_app, entry):
         ("tasks/measure", '{"steps": 1e999}', "steps"),
         ("builds", '{"baked": "\\ud800"}', "baked"),
         ("builds", '{"checkpoint": ', "JSON"),
-        ("step-caching", '{"start": NaN}', "rising numbers"),
+        ("step-caching", '{"start": NaN}', "from 0 to 1"),
+        ("builds", '{"\\ud800": 1}', ": "),
+        ("builds", '{"{0}{x}": 1}', "{0}{x}: This route has no such field."),
     ],
 )
 def test_json_that_cannot_be_quoted_back_is_refused_in_a_sentence(path, body, words, make_app):

@@ -30,6 +30,7 @@ def main():
 
     logins = [("me", "secret")] if args.api_auth or args.gradio_auth else []
     host = StandIn(args.models, args.cache, logins)
+    own_files = host.files
     ((blocks, label, name),) = tab.tabs()
     with gr.Blocks(analytics_enabled=False) as demo, gr.Tabs(elem_id="tabs"):
         with gr.TabItem("txt2img", elem_id="tab_txt2img"), gr.Column(), gr.Row(elem_id="txt2img_generate_box"):
@@ -46,6 +47,8 @@ def main():
     def control(order: dict):
         vars(host).update(order.get("host", {}))
         host.options.update(order.get("options", {}))
+        if "files" in order:  # The stand-in's own checkpoints stay.
+            host.files = own_files | {name: Path(path) for name, path in order["files"].items()}
         with host.lock:
             return host.generate(order["job"], {})[1] if "job" in order else {}
 

@@ -6,9 +6,12 @@ import re
 import pytest
 
 from trt_ext.engines.toolchain import REFERENCE, Toolchain
+from trt_ext.engines.unlisted import Lack
+from trt_ext.graph.nodes import KERNELS
 from trt_ext.runtime.problems import MESSAGES
 from trt_ext.swap.reasons import Why
 from trt_ext.webui import languages, measure, service, settings, status, tasks
+from trt_ext.webui.inputs import Rule
 from trt_ext.webui.refusals import Refusal
 
 CHINESE = json.loads(languages.CHINESE.read_bytes())
@@ -19,7 +22,9 @@ def test_it_is_complete():
     scripts = "".join(file.read_text("utf-8") for file in (languages.CHINESE.parents[1] / "javascript").glob("*.js"))
     english = {
         *re.findall(r'\bt\("(.*?)"\)', scripts),
-        *(why.value for why in Why),
+        *(each.value for each in (*Why, *Rule, *Lack)),
+        *(f"Fastest {kind}" for kind in KERNELS),
+        service.NOT_MENDED,
         *(sentence for pair in MESSAGES.values() for sentence in pair),
         *(refusal.value[1] for refusal in Refusal),
         *(text for setting in settings.SETTINGS for text in (setting.label, *setting.choices)),
@@ -31,6 +36,11 @@ def test_it_is_complete():
     }
     assert set(CHINESE) == english, "Add the missing sentences to localizations/zh_CN.json, and remove unused ones."
     assert [text for text in CHINESE.values() if not re.search("[\u4e00-\u9fff]", text)] == ["TensorRT for RTX"]
+
+
+def test_a_translation_keeps_the_places_of_its_values():
+    for english, chinese in CHINESE.items():
+        assert sorted(re.findall(r"{\w+}", chinese)) == sorted(re.findall(r"{\w+}", english))
 
 
 @pytest.mark.parametrize("name", ["zh_CN", "zh-Hans (Stable)", "zh-Hans (Testing)", "chinese-all-0512", "简体中文"])

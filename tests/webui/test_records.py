@@ -13,6 +13,7 @@ from filelock import FileLock
 
 from trt_ext.engines.profile import Profile, Shape
 from trt_ext.runtime.diagnosis import diagnose
+from trt_ext.swap import verdicts
 from trt_ext.swap.reasons import Why
 from trt_ext.webui import catalogue, measure, settings, status
 from trt_ext.webui.extension import JOB_ENABLED
@@ -234,6 +235,58 @@ def test_the_status_tells_of_a_refiner_without_an_engine(host):
     assert (found.state, found.reason) == ("mixed", Why.NO_ENGINE.value)
 
 
+def gain(host, *sides):
+    """Makes a picture with three steps at each side. Returns its speed-up, and the seconds saved since the start."""
+    host.jobs += 1
+    with job(host) as p:
+        for side in sides:
+            sample(host, p, side)
+    found = Service(host.extension).status().gain
+    return found.speedup, found.saved_seconds
+
+
+def retime(host, side, engine_ms, pytorch_ms):
+    """Puts known times in the place of those that the check took, under the conditions that it stored."""
+    entry = host.extension.controller().cache.entries()[-1]
+    for conditions, by_shape in list(verdicts.load(entry).items())[:1]:
+        verdict = by_shape[shape := Shape(2, side, side, 77)]._replace(engine_ms=engine_ms, pytorch_ms=pytorch_ms)
+        verdicts.store(entry, conditions, shape, verdict)
+        verdicts.store(entry, "another card", shape._replace(width=side + 1, height=side + 1), verdict)
+    return entry
+
+
+def test_the_gain_is_that_of_the_times_at_the_very_shapes_that_ran(host):
+    assert gain(host, MISSED) == (None, None)
+    delete_engines(host)
+    tiny.engine_for(host.unet, host.cache, Profile.default("sd1"))
+    _, before = gain(host, COVERED, 4 * COVERED)
+    retime(host, COVERED, 10, 40)
+    retime(host, 4 * COVERED, 90, 110)
+    assert gain(host, COVERED) == (4, pytest.approx(before + 0.09))
+    assert gain(host, COVERED, 4 * COVERED) == (1.5, pytest.approx(before + 0.24))
+    # The next size is of the same class, so it runs without being timed on this machine.
+    assert gain(host, COVERED, COVERED + 1) == (None, pytest.approx(before + 0.33))
+
+
+@pytest.mark.parametrize("how", ["step caching", "precise kernels", "on PyTorch"])
+def test_steps_that_were_never_timed_show_no_gain(host, how):
+    speedup, before = gain(host, COVERED)
+    assert speedup > 0
+    if how == "step caching":
+        host.options[INTERVAL] = 3
+    elif how == "precise kernels":
+        verdicts.note_need_of_precision(host.extension.controller().cache.entries()[0], "some weights")
+    assert gain(host, MISSED if how == "on PyTorch" else COVERED) == (None, before)
+
+
+def test_a_sampler_within_a_sampler_is_counted_once(host):
+    _, before = gain(host, COVERED)
+    retime(host, COVERED, 10, 40)
+    with job(host) as p, host.extension.sampling(p):
+        sample(host, p)
+    assert Service(host.extension).status().gain.saved_seconds == pytest.approx(before + 0.09)
+
+
 def test_a_choice_that_the_running_job_would_undo_is_refused(host):
     service = Service(host.extension)
     with job(host, override_settings={INTERVAL: 2}), job(host, _ad_inner=True):
@@ -328,3 +381,4 @@ def test_measure_waits_for_another_build_before_it_times(host, one_model):
     service.library().build(catalogue.find(host, None), Profile.fixed(Shape(2, 24, 24, 77)), False)
     assert measured(host, lambda: states.extend(build.state for build in queue.builds())).speedup
     assert states == ["done"]
+    assert service.status().gain.saved_seconds is None

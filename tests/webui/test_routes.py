@@ -1,76 +1,34 @@
 """The routes, over the real cache, queue and swap."""
 
+import base64
 import json
 import math
 import os
 import shutil
+import sys
 import time
 
 import onnx
 import pytest
 import stand_in
 import torch
-from fastapi import FastAPI
-from fastapi.testclient import TestClient
 from old_extension import STATIC, leave
+from routes_client import JOB, REFERENCE, Site, assert_refused, fixed
 from stand_in import FIRST, FLUX, SECOND, StandIn, write_checkpoints
 
 from trt_ext.engines.cache import Weights
+from trt_ext.engines.choices import Choices, case_of
 from trt_ext.files import sealed, unsealed
+from trt_ext.runtime import stamp
 from trt_ext.runtime.diagnosis import diagnose
 from trt_ext.runtime.gpu import Gpu
+from trt_ext.runtime.problems import MESSAGES
 from trt_ext.swap import fp8, weights
 from trt_ext.swap.reasons import Why
-from trt_ext.webui import access, routes, settings
+from trt_ext.webui import access, settings
+from trt_ext.webui.inputs import Rule
 from trt_ext.webui.refusals import Refusal
-from trt_ext.webui.service import Service
-
-REFERENCE = "ONNX Runtime (reference)"
-JOB = {"width": 64, "height": 64, "steps": 1}
-
-
-def fixed(width=64, height=64, images=1, tokens=75):
-    sizes = {"width": width, "height": height, "images": images, "tokens": tokens}
-    return {axis: {"min": size, "opt": size, "max": size} for axis, size in sizes.items()}
-
-
-class Site:
-    def __init__(self, host):
-        self.host, app = host, FastAPI()
-        routes.mount(app, Service(host.extension))
-        self.client = TestClient(app, base_url="http://testserver/tensorrt/v1")
-
-    def get(self, path):
-        return self.client.get(path).raise_for_status().json()
-
-    def post(self, path, **body):
-        return self.client.post(path, json=body)
-
-    def id_of(self, name):
-        return next(found["id"] for found in self.get("checkpoints") if found["name"] == name)
-
-    def serving(self, name):
-        return self.get(f"checkpoints/{self.id_of(name)}")["engines"]
-
-    def ended(self, response):
-        """The build or task that a request started, once it has ended."""
-        started = response.raise_for_status().json()
-        while True:
-            status = self.get("status")
-            listed = status["tasks"] if "kind" in started else status["queue"]["builds"]
-            now = next(job for job in listed if job["id"] == started["id"])
-            if now["state"] not in ("queued", "running"):
-                return now
-            time.sleep(0.05)
-
-    def build(self, **body):
-        build = self.ended(self.post("builds", **{"ranges": fixed(), **body}))
-        assert build["state"] == "done", build["error"]
-        return build["engine"]
-
-
-def assert_refused(response, refusal):
-    assert (response.status_code, response.json()["detail"].partition("\n")[0]) == refusal.value
+from trt_ext.webui.service import NOT_MENDED
 
 
 @pytest.fixture(scope="module")
@@ -320,7 +278,7 @@ def test_measure_claims_no_speed_up_where_pytorch_ran_twice(site):
     [
         (fixed(width=100), "not a multiple of 8"),
         (fixed(images=0), "from 1 to 64"),
-        (fixed(height=9000), "from 1 to 8192"),
+        (fixed(height=9000), "from 8 to 8192"),
         (fixed() | {"tokens": {"min": 150, "opt": 75, "max": 150}}, "rising order"),
     ],
 )
@@ -328,6 +286,88 @@ def test_bad_ranges_are_refused(site, ranges, words):
     response = site.post("builds", ranges=ranges)
     assert response.status_code == 422
     assert words in response.json()["detail"]
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "detail"),
+    [
+        ("builds", {"bake": True}, f"bake: {Rule.UNKNOWN.value}"),
+        ("builds", {"ranges": fixed() | {"batch": {}}}, f"ranges.batch: {Rule.UNKNOWN.value}"),
+        ("builds/pause", {}, f"paused: {Rule.MISSING.value}"),
+        ("fp8", {"enabled": "perhaps"}, "enabled: Give true or false."),
+        ("tasks/export", {"checkpoint_id": "a"}, f"checkpoint_id: {Rule.UNKNOWN.value}"),
+        ("tasks/measure", {"width": 512.5}, "width: Give a whole number."),
+        ("tasks/measure", {"height": 515}, "height: 515 is not a multiple of 8. Try 512."),
+        ("tasks/measure", {"steps": 0}, "steps: Give a whole number from 1 to 150."),
+        ("step-caching", {"intervall": 3}, f"intervall: {Rule.UNKNOWN.value}"),
+        ("step-caching", {"end": "late"}, "end: Give a number."),
+    ],
+)
+def test_a_wrong_field_is_named_and_nothing_is_started(site, path, body, detail):
+    answer = site.post(path, **body)
+    assert (answer.status_code, answer.json()["detail"]) == (422, detail)
+    (fault,) = answer.json()["faults"]
+    assert f"{fault['field']}: {Rule(fault['sentence']).value.format(**fault['values'])}" == detail
+    assert (site.get("builds")["builds"], site.get("status")["tasks"]) == ([], [])
+
+
+def test_the_status_says_why_stored_step_caching_is_off(site):
+    site.host.options |= dict(zip(settings.STEP_CACHING, (3, 0.8, 0.2), strict=True))
+    status = site.get("status")
+    assert status["step_caching"]["interval"] == 1
+    assert [fault["values"] for fault in status["step_caching_faults"]] == [{"start": "0.8", "end": "0.2"}]
+    site.host.options |= dict(zip(settings.STEP_CACHING, ("3", None, 0.2), strict=True))
+    assert [fault["field"] for fault in site.get("status")["step_caching_faults"]] == ["interval", "start"]
+    site.post("step-caching", interval=3.0).raise_for_status()
+    assert site.get("status")["step_caching_faults"] == []
+
+
+@pytest.mark.parametrize(
+    ("password", "encoding"), [("密码:1", "utf-8"), ("pässword", "utf-8"), ("pässword", "latin-1")]
+)
+def test_a_login_may_hold_any_letters(make_site, password, encoding):
+    def status(site, password, **headers):
+        login = base64.b64encode(f"änn:{password}".encode(encoding)).decode()
+        return site.client.get("checkpoints", headers={"Authorization": f"Basic {login}", **headers}).status_code
+
+    closed, key = make_site(logins=[("änn", password)]), {"X-TensorRT-Page": access.PAGE_KEY}
+    assert (status(closed, password), status(closed, password[1:]), status(closed, "ö", **key)) == (200, 401, 200)
+    assert status(make_site(), password) == 200  # A proxy may have a login where the WebUI has none.
+    assert closed.client.get("checkpoints", headers={"Authorization": "Basic x"}).status_code == 401
+
+
+def test_a_failed_build_stays_until_it_is_dismissed_or_tried_again(site):
+    def failed():
+        return [build["id"] for build in site.get("builds")["builds"] if build["state"] == "failed"]
+
+    site.host.cache.write_text("a file in the folder's place")
+    first, second = (site.ended(site.post("builds", ranges=fixed(width)))["id"] for width in (64, 72))
+    site.host.cache.unlink()
+    site.post("builds/pause", paused=True)
+    for _ in range(25):
+        latest = site.post("builds").json()["id"]
+        site.post(f"builds/{latest}/cancel").raise_for_status()
+    assert failed() == [first, second]
+    assert_refused(site.client.delete(f"builds/{latest}"), Refusal.NO_FAILED_BUILD)
+    site.client.delete(f"builds/{second}").raise_for_status()
+    assert failed() == [first]
+    site.post("builds/pause", paused=False)
+    site.build()
+    assert failed() == []
+
+
+def test_the_diagnosis_and_the_doctor_name_the_kernels_that_have_won(site, cli, monkeypatch):
+    site.host.cache.mkdir()
+    choices = Choices(site.host.cache / f"{'a' * 12}.engine", "RTX 4090")
+    for rows, ranking in ((64, ["cuBLAS", "TensorRT"]), (4096, ["TensorRT", "cuBLAS"]), (16384, ["TensorRT"])):
+        choices.put(case_of("product", [(rows, 320)], (320, 320), []), ranking, for_good=True)
+    choices.save()
+    label, wins = "Fastest product", "TensorRT: 2; cuBLAS: 1"
+    diagnosis = site.get("diagnosis")
+    assert (diagnosis["facts"][-1], diagnosis["bug_report"].splitlines()[-1]) == ([label, wins], f"{label}: {wins}")
+    assert cli("doctor", "--cache", site.host.cache)[1]["kernels"] == {label: wins}
+    monkeypatch.setitem(sys.modules, "trt_ext.engines.choices", None)  # as where numpy cannot be imported
+    assert cli("doctor", "--cache", site.host.cache)[1]["kernels"] == {}
 
 
 def test_routes_take_ids_only(site, models):
@@ -361,10 +401,14 @@ def test_repair_runs_in_the_background_and_renews_the_diagnosis(make_site, tmp_p
     site = make_site()
     monkeypatch.setenv("TRT_EXT_TENSORRT_DIR", str(tmp_path))  # a fault that installing does not mend
     assert "bad_folder" not in [problem["code"] for problem in site.get("diagnosis")["problems"]]
-    assert site.ended(site.post("tasks/repair"))["state"] == "done"
+    repair = site.ended(site.post("tasks/repair"))
+    assert (repair["state"], repair["error"].split("\n")) == ("failed", [NOT_MENDED, *MESSAGES["bad_folder"]])
     assert "bad_folder" in [problem["code"] for problem in site.get("diagnosis")["problems"]]
     assert site.get("status")["state"] == "unavailable"
     assert site.post("builds").status_code == 503
+    monkeypatch.delenv("TRT_EXT_TENSORRT_DIR")
+    monkeypatch.setattr(stamp, "write", lambda files: None)  # It would write into this Python's packages.
+    assert site.ended(site.post("tasks/repair"))["state"] == "done"
 
 
 def test_nvidias_engines_are_replaced_and_only_then_deleted(site, tmp_path):

@@ -19,7 +19,7 @@ from ..errors import BuildCancelled, TrtExtError
 from ..models.architecture import Design
 
 _POLL_SECONDS = 1.0
-_KEPT = 20  # finished builds, for the tab to show
+_KEPT = 20  # The tab shows so many failed builds, and as many that have ended otherwise.
 _log = logging.getLogger("trt_ext")
 
 State = Literal["queued", "running", "done", "failed", "cancelled"]
@@ -100,11 +100,9 @@ class BuildQueue:
             if earlier and (build.urgency < Urgency.ASKED or (build.urgency == Urgency.AWAITED and earlier.error)):
                 return earlier
             self._given_up.pop(build._key(), None)
-            self._builds = [
-                *[b for b in self._builds if not b.open][-_KEPT:],
-                *(b for b in self._builds if b.open),
-                build,
-            ]
+            failed = [b for b in self._builds if b.state == "failed" and b._key() != build._key()][-_KEPT:]
+            ended = [b for b in self._builds if b.state in ("done", "cancelled")][-_KEPT:]
+            self._builds = [*(b for b in self._builds if b.open or b in failed or b in ended), build]
             if self._worker is None:
                 self._worker = threading.Thread(target=self._work, name="trt-ext builds", daemon=True)
                 self._worker.start()
@@ -122,6 +120,13 @@ class BuildQueue:
                     build.state, build.bake = "cancelled", None
                 self._changed.notify_all()
             return build is not None
+
+    def dismiss(self, build_id: int) -> bool:
+        """A failed build is listed until this, or until it is tried again. Returns False if there is no such one."""
+        with self._changed:
+            before = len(self._builds)
+            self._builds = [build for build in self._builds if (build.id, build.state) != (build_id, "failed")]
+            return len(self._builds) < before
 
     def pause(self, paused: bool) -> None:
         """A running build stops, and starts again later."""

@@ -25,6 +25,7 @@ from .infotext import Infotext
 if TYPE_CHECKING:
     from ..swap.outcome import Record
     from .controller import Controller
+    from .gain import Gain
 
 # A job's own values for two settings, as attributes of its processing object.
 JOB_ENABLED, JOB_PREPARATION = settings.ENABLED, settings.PREPARATION
@@ -37,6 +38,7 @@ class LatestJob(NamedTuple):
     id: object = None
     passes: tuple[Record, ...] = ()  # The running one is included.
     had_pass_switched_off: bool = False
+    gains: tuple[Gain, ...] = ()  # of the passes that have ended
 
 
 @dataclass
@@ -64,6 +66,7 @@ class Extension:
         self.host = host
         self.latest_job = LatestJob()
         self.checks = 0  # So many times has an engine been compared with PyTorch since the start.
+        self.saved_ms: float | None = None  # It is the sum over the timed calls since the start, once there is one.
         self._lock = threading.RLock()
         self._diagnosis: Diagnosis | None = None
         self._controller: Controller | None = None
@@ -145,11 +148,14 @@ class Extension:
         caching, fp8 = self._choice(job, processing)
         try:
             with controller.sampling(preparation, caching, fp8) as ran:
+                is_inner = any(ran is other for other in self.latest_job.passes)  # a sampler within a sampler
                 self.latest_job = self.latest_job._replace(passes=(*self.latest_job.passes, ran))
                 yield
         finally:
             self.apply_switch(keep_builds=hasattr(processing, JOB_ENABLED))  # It may have been turned off meanwhile.
         self.checks += ran.checks
+        if not is_inner:
+            self._add_gain(controller, ran)
         _record(job, processing, ran, caching)
 
     @contextmanager
@@ -235,6 +241,14 @@ class Extension:
             self._controller.switch_off()
             if not keep_builds:
                 self._controller.preparer.queue.drop_automatic()
+
+    def _add_gain(self, controller: Controller, ran: Record) -> None:
+        from .gain import gain_of
+
+        gain = gain_of(ran, self.host.device_index(), controller.adapter.attention().name)
+        self.latest_job = self.latest_job._replace(gains=(*self.latest_job.gains, gain))
+        if gain.engine_ms and not self._keeps_engines:  # Measure's pictures save nobody any time.
+            self.saved_ms = (self.saved_ms or 0) + gain.pytorch_ms - gain.engine_ms
 
     def _inherit(self, processing: Any) -> None:
         """ADetailer's job is a new object, but belongs to the same cell of a grid."""

@@ -12,10 +12,12 @@ from pathlib import Path
 
 import numpy as np
 
+from ..engines.archive import EngineFile
 from ..engines.cache import Entry, Weights
 from ..engines.profile import LIMITS, Profile
 from ..engines.toolchain import Toolchain
-from ..errors import CacheError, ModelError, ProfileError
+from ..engines.unlisted import Unlisted, unlisted
+from ..errors import CacheError, LoadError, ModelError, ProfileError
 from ..models.architecture import Architecture, with_features
 from ..models.features import Features, purpose
 from ..models.unet.checkpoint import open_checkpoint
@@ -31,7 +33,7 @@ from .catalogue import Listed
 from .controller import Controller
 from .host import Host
 from .refusals import Refusal, Refused
-from .schemas import BuildInfo, Builds, CheckpointInfo, EngineInfo, Engines, Speed
+from .schemas import BuildInfo, Builds, CheckpointInfo, EngineInfo, Engines, Speed, UnreadableEngine
 
 _MOST_QUEUED = 100
 
@@ -56,6 +58,7 @@ class Library:
         self._host, self._cache = host, controller.cache
         self._known: dict[Path, tuple[object, Known | str]] = {}
         self._entries: tuple[str, list[Entry]] = ("", [])
+        self._opened: set[tuple[Entry, int]] = set()  # These engines' files have opened, at these sizes.
         self._promised: dict[Build, int] = {}  # the bytes that bakes will take
         self._reading, self._adding = threading.Lock(), threading.Lock()
 
@@ -70,18 +73,29 @@ class Library:
             raise Refused(Refusal.NO_FP8, reason.detail)
 
     def revision(self) -> str:
-        """Changes when an engine is added, used, checked or removed, by whomever."""
+        """Changes when an engine is added, used, checked, found damaged or removed, by whomever."""
         try:
             stamps: object = [(file.name, _stamp(file)) for file in self._cache.files() if file.name[0] != "."]
         except CacheError as error:
             stamps = error
-        return hashlib.sha256(repr((stamps, self._budget())).encode()).hexdigest()[:12]
+        damaged = sorted(entry.id for entry in list(self._cache.damaged))
+        return hashlib.sha256(repr((stamps, damaged, self._budget())).encode()).hexdigest()[:12]
 
     def entries(self) -> list[Entry]:
         """Reads the folder only after a change, or each poll would repeat the warning about a damaged one."""
         if self._entries[0] != (revision := self.revision()):
             self._entries = revision, self._cache.entries()
         return self._entries[1]
+
+    def is_damaged(self, entry: Entry) -> bool:
+        """Reads only the file's index, which tells one that was cut short. Other damage shows when a job loads it."""
+        if (version := (entry, entry.bytes)) not in self._opened:
+            try:
+                EngineFile(entry.path)
+            except LoadError:
+                return True
+            self._opened.add(version)
+        return entry in self._cache.damaged
 
     def known(self, checkpoint: Listed) -> Known:
         """Reads only the header, once for each version of the file. Raises `ModelError`."""
@@ -109,6 +123,11 @@ class Library:
                 known.fingerprints[dtype] = Weights.of(open_checkpoint(checkpoint.path)).fingerprint(dtype)
         return list(filter(known.is_served_by, entries))
 
+    def serves(self, entry: Entry, checkpoint: Listed) -> bool:
+        """Reads no weights for a shared engine. Raises `ModelError`."""
+        known = self.known(checkpoint)
+        return entry.plain == known.architecture.id and (entry.kind == "shared" or entry in self.serving(checkpoint))
+
     def describe(self, checkpoint: Listed) -> CheckpointInfo:
         try:
             known, entries = self.known(checkpoint), self.serving(checkpoint)
@@ -124,12 +143,16 @@ class Library:
         )
 
     def engines(self) -> Engines:
-        engines, budget = [_engine_info(entry) for entry in self.entries()], self._budget()
+        engines, budget = [_engine_info(entry, self.is_damaged(entry)) for entry in self.entries()], self._budget()
+        unreadable = [
+            UnreadableEngine(id=each.id, bytes=each.bytes, reason=each.lack.value) for each in self._unlisted()
+        ]
         return Engines(
             folder=str(self._cache.folder),
-            bytes=sum(engine.bytes for engine in engines),
+            bytes=sum(engine.bytes for engine in engines) + sum(engine.bytes for engine in unreadable),
             budget_bytes=None if budget == float("inf") else int(budget),
             engines=engines,
+            unreadable=unreadable,
         )
 
     def builds(self) -> Builds:
@@ -169,21 +192,23 @@ class Library:
 
     def rebuild(self, engine_id: str, checkpoint: Listed) -> BuildInfo:
         entry = self._entry(engine_id)
-        if entry not in self.serving(checkpoint):
+        if not self.serves(entry, checkpoint):
             raise Refused(Refusal.OTHER_CHECKPOINT)
-        return self.build(checkpoint, entry.profile, entry.kind == "baked", old=entry)
+        return self.build(checkpoint, _renewed_profile(entry), entry.kind == "baked", old=entry)
 
     def is_intact(self, entry: Entry) -> bool:
         return self._cache.is_intact(entry)
 
     def remove(self, engine_id: str) -> None:
-        self._cache.remove(self._entry(engine_id).id)
+        if engine_id not in [entry.id for entry in self.entries()] + [each.id for each in self._unlisted()]:
+            raise Refused(Refusal.NO_ENGINE)
+        self._cache.remove(engine_id)
 
-    def remove_stale(self) -> list[str]:
-        stale = [entry.id for entry in self.entries() if entry.toolchain.staleness()]
-        for engine_id in stale:
+    def remove_all(self, is_chosen: Callable[[Entry], object]) -> list[str]:
+        chosen = [entry.id for entry in self.entries() if is_chosen(entry)]
+        for engine_id in chosen:
             self._cache.remove(engine_id)
-        return stale
+        return chosen
 
     def export(self, checkpoint: Listed, progress: Callable[[float], None]) -> list[Path]:
         opened = replace(open_checkpoint(checkpoint.path), architecture=self.known(checkpoint).architecture)
@@ -194,6 +219,9 @@ class Library:
         """Returns the disk budget in bytes."""
         gigabytes = self._host.option(settings.BUDGET)
         return gigabytes * 1e9 if isinstance(gigabytes, int | float) and gigabytes > 0 else float("inf")
+
+    def _unlisted(self) -> list[Unlisted]:
+        return unlisted(self._cache, (entry.id for entry in self.entries()))
 
     def _entry(self, engine_id: str) -> Entry:
         if entry := next((entry for entry in self.entries() if entry.id == engine_id), None):
@@ -207,8 +235,7 @@ class Library:
         self._promised = {other: size for other, size in self._promised.items() if other.open}
         this = build.checkpoint, build.profile
         promised = sum(size for other, size in self._promised.items() if (other.checkpoint, other.profile) != this)
-        kept = [entry for entry in self.entries() if entry != old]
-        used, budget = promised + sum(entry.bytes for entry in kept), self._budget()
+        used, budget = promised + self.engines().bytes - (old.bytes if old else 0), self._budget()
         if used + cost > budget:
             raise Refused(Refusal.OVER_BUDGET, f"{used / 1e9:.2f} GB + {cost / 1e9:.2f} GB > {budget / 1e9:.2f} GB")
 
@@ -220,7 +247,14 @@ def _stamp(path: Path) -> object:
     return None
 
 
-def _engine_info(entry: Entry) -> EngineInfo:
+def _renewed_profile(entry: Entry) -> Profile | None:
+    """Release 0.1.0 gave each size an engine that takes any prompt. The engine for every size replaces them all."""
+    usual = entry.profile.corners[1]
+    was_for_a_size = not entry.is_current and entry.kind == "shared" and entry.profile == Profile.any_prompt(usual)
+    return Profile.for_call(entry.family, usual) if was_for_a_size else entry.profile
+
+
+def _engine_info(entry: Entry, is_damaged: bool) -> EngineInfo:
     speeds = [
         Speed(
             ranges=units.to_ranges(Profile.fixed(shape)),
@@ -238,6 +272,7 @@ def _engine_info(entry: Entry) -> EngineInfo:
         runner=entry.toolchain.label,
         kind=entry.kind,
         family=entry.family,
+        network=entry.network,
         purpose=entry.purpose,
         baked_from=entry.checkpoint,
         ranges=units.to_ranges(entry.profile),
@@ -245,6 +280,8 @@ def _engine_info(entry: Entry) -> EngineInfo:
         bytes=entry.bytes,
         last_used=entry.last_used,
         stale=entry.toolchain.staleness(),
+        outdated=not entry.is_current,
+        damaged=is_damaged,
         speeds=speeds,
     )
 
@@ -261,5 +298,6 @@ def _build_info(build: Build) -> BuildInfo:
         done=build.done,
         seconds=(build.ended or time.time()) - build.started if build.started else 0,
         engine=build.entry.id if build.entry else None,
+        replaces=build.replaces.id if build.replaces else None,
         error=build.error,
     )

@@ -15,10 +15,16 @@ class Refusal(Enum):
     NO_CHECKPOINT = 404, "There is no such checkpoint. Refresh the list of checkpoints."
     NO_ENGINE = 404, "There is no such engine. It may have been deleted already."
     NO_BUILD = 404, "There is no such build, or it has ended."
+    NO_FAILED_BUILD = 404, "There is no such failed build."
     NO_TASK = 404, "Nothing of this kind can be cancelled now."
     NO_MEASUREMENT = 404, "Nothing has been measured yet. Press Measure."
     NOTHING_MISSED = 409, "The latest job had no size that the engines miss."
     OTHER_CHECKPOINT = 409, "This engine does not serve this checkpoint. Choose the one that it was built for."
+    NO_SOURCE = 409, "No checkpoint was found that this engine serves. Choose one and press Rebuild, or delete it."
+    COMES_BY_ITSELF = (
+        409,
+        "Only a UNet's engine is built by hand. Delete this one: a job that needs it prepares a new one.",
+    )
     OVER_BUDGET = 409, "A baked engine would exceed the disk budget. Delete engines, or raise the budget in Settings."
     NOT_REPLACED = 409, "Not all of its engines have a replacement yet. Build these first, or delete its files by hand."
     QUEUE_FULL = 409, "The queue of builds is full. Wait for some to end, or cancel them."

@@ -4,13 +4,14 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Response
+from fastapi.encoders import jsonable_encoder
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from fastapi.routing import APIRoute
 from starlette.types import Message
 
 from ..errors import MigrationError, ModelError, ProfileError, SettingError, TrtExtError, UnavailableError
-from . import access, catalogue, schemas, units
+from . import access, catalogue, inputs, schemas, units
 from .refusals import Refusal, Refused
 from .service import Service
 
@@ -35,15 +36,18 @@ class _Route(APIRoute):
             try:
                 return await handle(_limited(request))
             except RequestValidationError as error:  # FastAPI's answer quotes the value, and fails on one like NaN
-                faults = (
-                    f"{' '.join(map(str, fault['loc'][1:])) or 'body'}: {fault['msg']}" for fault in error.errors()
-                )
-                return JSONResponse({"detail": "\n".join(faults)}, 422)
+                return _unprocessable(inputs.WrongInput(list(map(inputs.from_validator, error.errors()))))
+            except inputs.WrongInput as error:
+                return _unprocessable(error)
             except TrtExtError as error:
                 status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
                 return JSONResponse({"detail": str(error)}, error.status if isinstance(error, Refused) else status)
 
         return answer
+
+
+def _unprocessable(error: inputs.WrongInput) -> Response:
+    return JSONResponse(jsonable_encoder(schemas.Error(detail=str(error), faults=error.faults)), 422)
 
 
 def _limited(request: Request) -> Request:
@@ -106,7 +110,15 @@ def _add_engines(router: APIRouter, service: Service) -> None:
 
     @router.delete("/engines/stale")
     def delete_stale_engines() -> schemas.Removed:
-        return schemas.Removed(removed=service.library().remove_stale())
+        return schemas.Removed(removed=service.library().remove_all(lambda entry: entry.toolchain.staleness()))
+
+    @router.delete("/engines/outdated")
+    def delete_outdated_engines() -> schemas.Removed:
+        return schemas.Removed(removed=service.library().remove_all(lambda entry: not entry.is_current))
+
+    @router.post("/engines/outdated/rebuild", status_code=202)
+    def rebuild_outdated_engines(request: schemas.OutdatedRequest) -> schemas.Rebuilds:
+        return service.rebuild_outdated(request.engines)
 
     @router.delete("/engines/{engine_id}")
     def delete_engine(engine_id: str) -> schemas.Removed:
@@ -142,6 +154,12 @@ def _add_builds(router: APIRouter, service: Service) -> None:
     def cancel_build(build_id: int) -> schemas.Builds:
         if not service.library().queue.cancel(build_id):
             raise Refused(Refusal.NO_BUILD)
+        return service.library().builds()
+
+    @router.delete("/builds/{build_id}")
+    def dismiss_failed_build(build_id: int) -> schemas.Builds:
+        if not service.library().queue.dismiss(build_id):
+            raise Refused(Refusal.NO_FAILED_BUILD)
         return service.library().builds()
 
 

@@ -5,7 +5,9 @@ A `reason`, `summary` or `fix` is a whole sentence without values, so that the p
 
 from __future__ import annotations
 
-from typing import Literal
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel, Field
 
@@ -14,13 +16,54 @@ Activity = Literal["off", "unavailable", "unsupported", "pytorch", "ready", "mix
 TaskKind = Literal["repair", "export", "measure"]
 
 
-class Span(BaseModel):
-    min: int
-    opt: int
-    max: int
+class IntegerError(TypeError):
+    """pydantic 1 names the type of an error after its class."""
 
 
-class Ranges(BaseModel):
+class _Whole(int):
+    """An int that refuses 512.5 under pydantic 1 too, which would cut it to 512."""
+
+    @classmethod
+    def __get_validators__(cls) -> Iterator[Callable[[Any], int]]:
+        yield cls._validate
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: Callable[[type], Any]) -> Any:
+        return handler(int)
+
+    @classmethod
+    def _validate(cls, value: Any) -> int:
+        with suppress(TypeError, ValueError, OverflowError):
+            if int(value) == float(value):
+                return int(value)
+        raise IntegerError
+
+
+if TYPE_CHECKING:
+    Whole = int
+else:
+    Whole = _Whole
+
+
+class Body(BaseModel, extra="forbid"):
+    """What a request may hold. A misspelt field would otherwise leave its default in force."""
+
+
+class Fault(BaseModel):
+    """What is wrong with one field."""
+
+    field: str  # such as "ranges.width.opt"
+    sentence: str  # with {name} in the place of each value
+    values: dict[str, str] = {}
+
+
+class Span(Body):
+    min: Whole
+    opt: Whole
+    max: Whole
+
+
+class Ranges(Body):
     """In users' units: pixels, images of a batch, and tokens of a prompt as typed."""
 
     width: Span
@@ -49,6 +92,7 @@ class EngineInfo(BaseModel):
     runner: str
     kind: str
     family: str
+    network: str  # "unet", "controlnet", "vae-decoder", "vae-encoder" or "upscaler"
     purpose: list[str]  # beyond a plain UNet, such as "ControlNet"
     baked_from: str | None
     ranges: Ranges
@@ -56,7 +100,17 @@ class EngineInfo(BaseModel):
     bytes: int
     last_used: float
     stale: str | None
+    outdated: bool  # An earlier release built it.
+    damaged: bool
     speeds: list[Speed]
+
+
+class UnreadableEngine(BaseModel):
+    """An engine whose metadata cannot be read. It never runs."""
+
+    id: str
+    bytes: int
+    reason: str
 
 
 class Engines(BaseModel):
@@ -64,6 +118,7 @@ class Engines(BaseModel):
     bytes: int
     budget_bytes: int | None
     engines: list[EngineInfo]
+    unreadable: list[UnreadableEngine]
 
 
 class CheckpointInfo(CheckpointName):
@@ -74,36 +129,42 @@ class CheckpointInfo(CheckpointName):
     baked_bytes: int = 0  # about what a baked engine takes on disk, and again in VRAM
 
 
-class BuildRequest(BaseModel):
+class BuildRequest(Body):
     checkpoint: str | None = Field(None, description="An id from /checkpoints. By default the selected one.")
     ranges: Ranges | None = None
     baked: bool = False
     fp8: bool = False
 
 
-class CheckpointRequest(BaseModel):
+class CheckpointRequest(Body):
     checkpoint: str | None = Field(None, description="An id from /checkpoints. By default the selected one.")
 
 
-class PauseRequest(BaseModel):
+class OutdatedRequest(Body):
+    engines: list[str] | None = Field(None, description="Ids of outdated engines. By default all of them.")
+
+
+class PauseRequest(Body):
     paused: bool
 
 
-class MeasureRequest(BaseModel):
-    width: int = Field(512, ge=64, le=4096, multiple_of=8)
-    height: int = Field(512, ge=64, le=4096, multiple_of=8)
-    steps: int = Field(20, ge=1, le=150)
+class MeasureRequest(Body):
+    """The sides are multiples of 8 from 64 to 4096, and there are 1 to 150 steps."""
+
+    width: Whole = 512
+    height: Whole = 512
+    steps: Whole = 20
 
 
-class StepCachingChoice(BaseModel):
+class StepCachingChoice(Body):
     """The whole UNet runs at one step of each interval, between two shares of the way from pure noise. 1 is off."""
 
-    interval: int = 1
+    interval: Whole = 1
     start: float = 0
     end: float = 1
 
 
-class Fp8Choice(BaseModel):
+class Fp8Choice(Body):
     """FP8 changes the picture."""
 
     enabled: bool
@@ -128,7 +189,18 @@ class BuildInfo(BaseModel):
     done: float  # the fraction of the phase
     seconds: float
     engine: str | None
+    replaces: str | None  # the engine that goes once this one is there
     error: str
+
+
+class Left(BaseModel):
+    engine: str
+    reason: str
+
+
+class Rebuilds(BaseModel):
+    builds: list[BuildInfo]
+    left: list[Left]  # the engines that are not rebuilt
 
 
 class Builds(BaseModel):
@@ -141,10 +213,18 @@ class TaskInfo(BaseModel):
     kind: TaskKind
     id: int
     state: State
+    checkpoint: str | None  # the id of the one that is exported
     phase: str
     done: float
     lines: list[str]  # pip's output, or the files that an export wrote
     error: str
+
+
+class GainInfo(BaseModel):
+    """Of the UNet's calls alone, by the times of one call on PyTorch and on the engine at the very same shape."""
+
+    speedup: float | None = None  # of the latest job; None unless every one of its calls has such times
+    saved_seconds: float | None = None  # by the calls since the start that have them; None where none has
 
 
 class Status(BaseModel):
@@ -159,7 +239,9 @@ class Status(BaseModel):
     revision: str = ""  # changes with the cache and the checkpoints
     queue: Builds = Builds()
     tasks: list[TaskInfo] = []
+    gain: GainInfo = Field(default_factory=GainInfo)
     step_caching: StepCachingChoice = StepCachingChoice()
+    step_caching_faults: list[Fault] = []  # in the stored settings, which then count as off
     fp8: Fp8Info = Field(default_factory=Fp8Info)
 
 
@@ -222,6 +304,7 @@ class MigrationInfo(BaseModel):
 
 class Error(BaseModel):
     detail: str = Field(description="The cause, and the next step.")
+    faults: list[Fault] = Field([], description="The same by field, where fields are wrong.")
 
 
 class Removed(BaseModel):

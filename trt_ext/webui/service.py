@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import hashlib
 import threading
-from dataclasses import asdict, astuple
+from contextlib import suppress
+from dataclasses import asdict
 from typing import TYPE_CHECKING
 
+from ..engines.choices import winners
+from ..engines.store import Store
 from ..errors import TrtExtError, UnavailableError
 from ..runtime.commands import install_command
 from ..swap.reasons import Why
-from ..swap.step_caching import StepCaching
-from . import catalogue, settings
+from . import catalogue, inputs, settings
 from .extension import Extension
 from .measure import measure
 from .refusals import Refusal, Refused
@@ -23,6 +25,7 @@ from .schemas import (
     Measurement,
     MeasureRequest,
     ProblemInfo,
+    Rebuilds,
     Status,
     StepCachingChoice,
     TaskInfo,
@@ -35,6 +38,7 @@ if TYPE_CHECKING:
     from .status import Observer
 
 OFF = "TensorRT is switched off in Settings."
+NOT_MENDED = "After Install/Repair, TensorRT still cannot be used."
 
 
 class Service:
@@ -64,6 +68,9 @@ class Service:
         status.checkpoint = CheckpointName(id=checkpoint.id, name=checkpoint.name) if checkpoint else None
         status.tasks = self.tasks.infos()
         status.step_caching = StepCachingChoice(**asdict(self._extension.step_caching()))
+        status.step_caching_faults = list(inputs.in_step_caching(*map(self.host.option, settings.STEP_CACHING)))
+        if (saved_ms := self._extension.saved_ms) is not None:
+            status.gain.saved_seconds = saved_ms / 1000
         status.fp8.enabled = self._extension.wants_fp8()
         if self._parts:
             library = self._parts[0]
@@ -75,8 +82,9 @@ class Service:
         return status
 
     def set_step_caching(self, choice: StepCachingChoice) -> StepCachingChoice:
-        caching = StepCaching(choice.interval, choice.start, choice.end)
-        values = dict(zip(settings.STEP_CACHING, astuple(caching), strict=True))
+        chosen = choice.interval, choice.start, choice.end
+        inputs.refuse(inputs.in_step_caching(*chosen))
+        values: dict[str, object] = dict(zip(settings.STEP_CACHING, chosen, strict=True))
         self._store(values | {settings.WITHOUT_STEP_CACHING: ""})
         return choice
 
@@ -96,14 +104,21 @@ class Service:
             return builds[-1]
         raise Refused(Refusal.NOTHING_MISSED)
 
+    def rebuild_outdated(self, ids: list[str] | None) -> Rebuilds:
+        library = self.library()  # first: it says so where onnx cannot be imported
+        from .outdated import rebuild_outdated
+
+        return rebuild_outdated(self.host, library, ids)
+
     def export(self, checkpoint_id: str | None) -> TaskInfo:
         library, checkpoint = self.library(), catalogue.find(self.host, checkpoint_id)
         library.known(checkpoint)  # refuses an unsupported one now, not in the background
         return self.tasks.start(
-            "export", lambda task: task.lines.extend(map(str, library.export(checkpoint, task.progress)))
+            "export", lambda task: task.lines.extend(map(str, library.export(checkpoint, task.progress))), checkpoint.id
         )
 
     def measure(self, request: MeasureRequest) -> TaskInfo:
+        inputs.refuse(inputs.in_measure(request))
         if reason := self._extension.obstacle():
             raise UnavailableError(f"{reason.why.value}\n{reason.detail}")
         self.library().known(catalogue.find(self.host, None))
@@ -119,13 +134,15 @@ class Service:
         return self._measurement
 
     def diagnosis(self, again: bool = False) -> DiagnosisInfo:
-        diagnosis = self._extension.diagnosis(again)
+        diagnosis, kernels = self._extension.diagnosis(again), []
+        with suppress(OSError, ValueError):  # The diagnosis must come even where the folder is closed or malformed.
+            kernels = winners(Store(self.host.cache_folder()).folder)
         return DiagnosisInfo(
             ok=diagnosis.ok,
             problems=[ProblemInfo(**asdict(problem)) for problem in diagnosis.problems],
             warnings=[ProblemInfo(**asdict(warning)) for warning in diagnosis.warnings],
-            facts=[list(fact) for fact in diagnosis.facts()],
-            bug_report=diagnosis.bug_report(),
+            facts=[list(fact) for fact in (*diagnosis.facts(), *kernels)],
+            bug_report="\n".join([diagnosis.bug_report(), "", *map(": ".join, kernels)]).strip(),
             command=install_command(),
             may_install=self.host.allows_installing(),
         )
@@ -135,9 +152,8 @@ class Service:
             raise Refused(Refusal.NO_INSTALLING)
 
         def work(task: Task) -> None:
-            for problem in self._extension.repair(task.lines.append).problems:
-                if problem.code == "install_failed":
-                    raise UnavailableError(f"{problem.summary}\n{problem.fix}")
+            if problems := self._extension.repair(task.lines.append).unmended:
+                raise UnavailableError(f"{NOT_MENDED}\n{problems[0].summary}\n{problems[0].fix}")
 
         return self.tasks.start("repair", work)
 

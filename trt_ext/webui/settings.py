@@ -71,7 +71,7 @@ SETTINGS = (
     ),
     Setting(WITHOUT_STEP_CACHING, "", "Passes without step caching", infotext=WITHOUT_STEP_CACHING_KEY),
     Setting(WITHOUT_FP8, "", "Passes without FP8", infotext=WITHOUT_FP8_KEY),
-    Setting(BUDGET, 20.0, "Disk budget for engines, in GB", "0 means no limit"),
+    Setting(BUDGET, 20.0, "Disk budget for engines, in GB", "only limits baking; 0 means no limit"),
     Setting(CACHE, "", "Folder for engines", "empty means models/TensorRT; needs a restart"),
     Setting(PRODUCT_SETTING, PRODUCT_CHOICES[0], "Kind of TensorRT", "needs a restart", PRODUCT_CHOICES),
     Setting(FOLDER_SETTING, "", "Folder of a TensorRT unpacked by hand", "usually empty; needs a restart"),

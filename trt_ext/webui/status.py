@@ -50,6 +50,8 @@ class Observer:
             status.runner = engines[-1].toolchain.label
         elif unsupported or self._foreseen(checkpoint, entries, False).state == "unsupported":
             status.state = "unsupported"
+        if status.state == "engine" and job.gains and all(gain.is_whole for gain in job.gains):
+            status.gain.speedup = sum(gain.pytorch_ms for gain in job.gains) / sum(gain.engine_ms for gain in job.gains)
         if reasons:
             status.reason, status.detail = reasons[0].why.value, reasons[0].detail
         elif job.had_pass_switched_off:
@@ -84,7 +86,8 @@ class Observer:
         except ModelError:
             return Status(state="unsupported", reason=Why.UNSUPPORTED.value)
         toolchain = self._library.toolchain()
-        purposes = [entry.purpose for entry in entries if entry.toolchain == toolchain and known.is_served_by(entry)]
+        serving = [entry for entry in entries if entry.toolchain == toolchain and known.is_served_by(entry)]
+        purposes = [entry.purpose for entry in serving if not self._library.is_damaged(entry)]
         fp8 = Fp8Info()
         if wants_fp8:
             lacking = None if ["FP8"] in purposes else Reason(Why.NO_FEATURE_ENGINE, "FP8.")

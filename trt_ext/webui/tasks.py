@@ -24,6 +24,7 @@ class Cancelled(Exception):
 @dataclass
 class Task:
     kind: TaskKind
+    checkpoint: str | None = None
     id: int = field(default_factory=itertools.count(1).__next__)
     state: State = "running"
     phase: str = ""
@@ -44,6 +45,7 @@ class Task:
             kind=self.kind,
             id=self.id,
             state=self.state,
+            checkpoint=self.checkpoint,
             phase=self.phase,
             done=self.done,
             lines=self.lines[-_SHOWN_LINES:],
@@ -62,11 +64,11 @@ class Tasks:
         with self._lock:
             return [task.info() for task in self._latest.values()]
 
-    def start(self, kind: TaskKind, work: Callable[[Task], object]) -> TaskInfo:
+    def start(self, kind: TaskKind, work: Callable[[Task], object], checkpoint: str | None = None) -> TaskInfo:
         with self._lock:
             if kind in self._latest and self._latest[kind].state == "running":
                 raise Refused(Refusal.BUSY)
-            self._latest[kind] = task = Task(kind)
+            self._latest[kind] = task = Task(kind, checkpoint)
         threading.Thread(target=_run, args=(task, work), name=f"trt-ext {kind}", daemon=True).start()
         return task.info()
 

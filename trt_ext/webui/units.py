@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from ..engines.profile import LIMITS, PIXELS_PER_LATENT, Profile, Range, Shape, shown, typed_range
-from ..errors import ProfileError
-from .schemas import Ranges, Span
+from . import inputs
+from .schemas import Fault, Ranges, Span
 
 _TYPED, _ENCODED = 75, 77  # tokens in a chunk of prompt
 _ROWS = 2  # guidance makes two of each image
@@ -40,12 +41,7 @@ def to_ranges(profile: Profile) -> Ranges:
 def to_profile(ranges: Ranges) -> Profile:
     """Unless it is for one size and batch, it also takes the calls with one row for each image, as at CFG scale 1."""
     sizes = {axis: (span.min, span.opt, span.max) for axis, span in vars(ranges).items()}
-    for axis, (low, best, high) in sizes.items():
-        if not 1 <= low <= best <= high <= _MOST[axis]:
-            raise ProfileError(
-                f"The range of {axis} is {low}, {best}, {high}. "
-                f"Give the minimum, optimum and maximum in rising order, from 1 to {_MOST[axis]}."
-            )
+    inputs.refuse(fault for axis, span in vars(ranges).items() for fault in _faults(axis, span))
     profile = Profile(
         Range(*(images * _ROWS for images in sizes["images"])),
         typed_range("height", sizes["height"]),
@@ -62,3 +58,11 @@ def presets(family: str) -> list[Profile]:
         for width, height in _SIZES[shown("width", default.width.opt)]
     )
     return [default, *fixed]
+
+
+def _faults(axis: str, span: Span) -> Iterator[Fault]:
+    field, step = f"ranges.{axis}", PIXELS_PER_LATENT if axis in ("width", "height") else 1
+    for end, size in vars(span).items():
+        yield from inputs.in_whole(f"{field}.{end}", size, step, _MOST[axis], step)
+    if not span.min <= span.opt <= span.max:
+        yield inputs.fault(field, inputs.Rule.RISING)
