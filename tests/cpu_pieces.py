@@ -24,7 +24,7 @@ class CpuPieces:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
         self.sessions = [onnxruntime.InferenceSession(piece, options) for piece in file.pieces()]
-        self.shapes, self.scratch, self.kernels_run = {}, {}, set()
+        self.shapes, self.scratch, self.kernels_run, self.changes = {}, {}, set(), 0
 
     def reshape(self, step, inputs):
         session = self.sessions[step.piece]
@@ -61,7 +61,8 @@ class Stopwatch:
         return work
 
     def milliseconds(self, replay, count):
-        replay()
+        for _ in range(count):
+            replay()
         self.timed += 1
         return list(np.broadcast_to(self.times(self.timed - 1), count))
 

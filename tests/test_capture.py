@@ -8,6 +8,7 @@ import torch
 
 from trt_ext.cli.pytorch import Inputs, weights_of
 from trt_ext.engines.schedule import Schedule
+from trt_ext.engines.tensorrt_pieces import TensorRtPieces
 from trt_ext.swap.call import relative_error
 from trt_ext.utilities import Engine
 
@@ -34,15 +35,21 @@ def run_with_intruder(work, common_cache, monkeypatch):
 
     intruder = threading.Thread(target=intrude)
 
-    def interrupted(*arguments):
+    def counted(*arguments):
         if torch.cuda.is_current_stream_capturing():
-            captures.append(1)
-            if len(captures) == 1:
-                intruder.start()
-                intruder.join(1)
+            captures.append(0)
         enqueue(*arguments)
 
-    monkeypatch.setattr(Schedule, "run", interrupted)
+    def interrupted(*arguments, run=TensorRtPieces.run):
+        if len(captures) == 1 and torch.cuda.is_current_stream_capturing():
+            captures[0] += 1
+            if captures[0] == 40:  # The libraries' kernels have memory of their own by now.
+                intruder.start()
+                intruder.join(1)
+        run(*arguments)
+
+    monkeypatch.setattr(Schedule, "run", counted)
+    monkeypatch.setattr(TensorRtPieces, "run", interrupted)
     with tiny.swapped(unet, common_cache, RUNNER) as swap:
         for _ in range(3):
             tiny.assert_on_engine(swap, unet, RUNNER)

@@ -1,6 +1,7 @@
 """The comparison with PyTorch: on the job's own call, at little cost, and fair to an engine that beats the host."""
 
 import copy
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +13,7 @@ from trt_ext.engines.loaded import LoadedEngine
 from trt_ext.engines.profile import Shape
 from trt_ext.swap import comparison
 from trt_ext.swap.call import Call, relative_error
-from trt_ext.swap.reasons import Why
+from trt_ext.swap.reasons import Refused, Why
 
 RUNNER = "onnxruntime"
 
@@ -58,6 +59,16 @@ def test_a_new_shape_costs_one_pytorch_call_on_its_own_inputs_and_changes_no_bit
     (call,) = seen.pytorch
     assert torch.equal(call.inputs["sample"], inputs.sample)
     assert torch.equal(call.inputs["timesteps"], inputs.timesteps)
+
+
+def test_new_weights_are_compared_at_a_timestep_that_shows_their_faults(unet, seen, tmp_path):
+    """At the first step a trained denoiser returns little but its input, so a fault barely shows there."""
+    inputs = Inputs.random(unet, tiny.SHAPE)._replace(timesteps=torch.full((2,), 999.0))
+    seen.fault = lambda precise: 1.01 if seen.pytorch[-1].inputs["timesteps"].min() > 900 else 1.14
+    with tiny.swapped(unet, tmp_path, RUNNER) as swap:
+        assert torch.equal(inputs.through(unet), tiny.on_pytorch(unet, inputs))
+    assert swap.reason.startswith(Why.WRONG.value)
+    assert torch.equal(seen.pytorch[0].inputs["sample"], inputs.sample)
 
 
 def test_a_blank_sample_is_not_what_an_engine_is_judged_on(unet, seen, tmp_path):
@@ -115,10 +126,10 @@ def coarse(dtype):
     return Call(call.network, call.design, {**call.inputs, "sample": sample}, forward), -sample[:, :1].float() / 2**7
 
 
-@pytest.mark.parametrize(("factor", "passes"), [(1, True), (1.1, True), (1.5, False)])
-def test_an_engine_may_be_as_far_from_fp32_as_the_host_is_and_no_further(factor, passes):
+@pytest.mark.parametrize(("factor", "passes"), [(1, True), (1.1, True), (1.17, False), (0, False)])
+def test_an_engine_may_be_as_far_from_fp32_as_the_host_is_within_a_limit(factor, passes):
     call, exact = coarse(torch.bfloat16)
-    assert 0.1 < relative_error(call.on_pytorch(), exact) < 0.5
+    assert 0.18 < relative_error(call.on_pytorch(), exact) < 0.5
     result = comparison.compare(lambda call, precise: exact * factor, call, only_precise=False)
     assert (result.passed, result.precise) == (passes, not passes)
 
@@ -135,7 +146,8 @@ def test_without_an_fp32_result_nothing_is_forgiven(fault):
         return exact / 0
 
     unsure = Call(call.network, call.design, call.inputs, forward)
-    assert not comparison.compare(lambda call, precise: exact * 3, unsure, only_precise=False).passed
+    with pytest.raises(Refused, check=lambda refusal: refusal.reason.why is Why.NO_MEMORY) if fault else nullcontext():
+        assert not comparison.compare(lambda call, precise: exact * 3, unsure, only_precise=False).passed
 
 
 @pytest.mark.parametrize("half", ["decoder", "encoder"])

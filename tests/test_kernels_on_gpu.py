@@ -24,8 +24,8 @@ RUNNER = "tensorrt"
 def test_each_kernel_is_a_real_candidate_and_gives_the_result(winner, fp8, tmp_path, monkeypatch):
     unet, compete, left_out = tiny.unet(runner=RUNNER), schedule.compete, []
 
-    def rigged(works, stopwatch):
-        ranking = compete(works, stopwatch).ranking
+    def rigged(works, stopwatch, **more):
+        ranking = compete(works, stopwatch, **more).ranking
         left_out.extend({winner} & works.keys() - {*ranking})
         return Standings(sorted(ranking, key=lambda name: name != winner), False)
 

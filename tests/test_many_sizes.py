@@ -12,6 +12,7 @@ from trt_ext.engines import recipes
 from trt_ext.engines.archive import EngineFile
 from trt_ext.engines.cache import EngineCache
 from trt_ext.engines.profile import Shape
+from trt_ext.hosts.diffusers import Acceleration
 from trt_ext.swap import execution
 from trt_ext.swap.call import relative_error
 
@@ -33,18 +34,20 @@ def test_more_sizes_than_are_kept_ready_need_one_build_and_one_load(runner, tmp_
     assert (len(loads), torch.equal(results[0], results[-1])) == (1, True)
 
 
+@pytest.mark.parametrize("tensorrt_only", [False, True], ids=["fastest kernels", "TensorRT's"])
 @pytest.mark.parametrize("feature", ["plain", "freeu", "tiling"])
-def test_a_size_gives_the_same_result_after_others_have_used_its_contexts(feature, runner, common_cache):
+def test_a_size_gives_the_same_result_after_others_have_used_its_contexts(feature, tensorrt_only, runner, common_cache):
     """FreeU computes with a map's sides, which a CUDA graph could read from the context when it is replayed."""
     unet = tiny.unet(runner=runner)
-    {
-        "plain": lambda: None,
-        "freeu": lambda: unet.enable_freeu(0.6, 0.2, 1.3, 1.5),
-        "tiling": lambda: features.tile(unet),
-    }[feature]()
-    with tiny.swapped(unet, common_cache, runner, build=True) as swap:
-        results = [tiny.assert_on_engine(swap, unet, runner, shape) for shape in SHAPES[9::-3] * 2]
-    assert all(map(torch.equal, results[:4], results[4:]))
+    if feature == "freeu":
+        unet.enable_freeu(0.6, 0.2, 1.3, 1.5)
+    elif feature == "tiling":
+        features.tile(unet)
+    with Acceleration(unet, EngineCache(common_cache), runner, False, True, True, tensorrt_only=tensorrt_only) as swap:
+        results = [tiny.assert_on_engine(swap, unet, runner, shape) for shape in SHAPES[10::-5] * 3]
+        (engine,) = swap._swap._execution.engines.values()
+        assert runner != "tensorrt" or all(session._outlasts_other_shapes for session in engine._sessions.values())
+    assert all(map(torch.equal, results, results[3:]))
 
 
 def test_the_vae_needs_one_engine_for_each_half(runner, tmp_path, loads):

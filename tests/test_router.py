@@ -1,13 +1,14 @@
 """The choice among engines, from their ranges, their checks and stored times."""
 
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import tiny
 import torch
 
 from trt_ext.engines.profile import Profile
-from trt_ext.swap import verdicts
+from trt_ext.swap import check, verdicts
 from trt_ext.swap.check import Check, Comparisons
 from trt_ext.swap.reasons import Why, wrong_precision
 from trt_ext.swap.router import choose
@@ -29,14 +30,19 @@ def judged(common_cache, tmp_path):
     return make
 
 
-def route(entries, factors=None, conditions="card", again=False, call=CALL):
-    """An engine is right with the factor 2, which is the default."""
+def route(entries, factors=None, conditions="card", again=False, call=CALL, done=None, engine_ms=None):
+    """An engine is right with the factor 2, which is the default. One that is timed takes as long as it did before."""
+    run = []
 
     def runner_of(entry):
+        run.append(entry)
         return lambda call, precise: (factors or {}).get(entry.id, 2) * call.inputs["sample"]
 
-    check = Check(Comparisons(), call, "checkpoint", conditions, runner_of)
-    return choose(entries, call, check, measure_again=again, options=Options()).target
+    with patch.object(
+        check, "race", lambda *_: (engine_ms or verdicts.load(run[-1])["card"][tiny.SHAPE].engine_ms, 10)
+    ):
+        checking = Check(done or Comparisons(), call, "checkpoint", conditions, runner_of)
+        return choose(entries, call, checking, measure_again=again, options=Options()).target
 
 
 def test_todays_graph_comes_first_then_baked_weights_then_the_narrowest_ranges(judged):
@@ -69,6 +75,21 @@ def test_a_shared_engine_that_failed_is_checked_again(judged):
 
 def test_pytorch_wins_where_it_is_faster(judged):
     assert str(route([judged("slow", 0.01, 12)])).endswith("A step takes 10.0 ms against 12.0 ms.")
+
+
+def test_a_loss_to_pytorch_holds_for_a_while_and_never_past_a_restart(judged, monkeypatch):
+    entry, done = judged("disturbed", 0.01, 12), Comparisons()
+    assert route([entry], done=done).why is route([entry], done=done, engine_ms=5).why is Why.SLOWER
+    assert route([entry], engine_ms=5) == entry
+    later = check.time.monotonic() + 3600
+    monkeypatch.setattr(check.time, "monotonic", lambda: later)
+    assert route([entry], done=done, engine_ms=5) == entry
+
+
+def test_the_time_of_a_checkpoint_that_failed_says_nothing_of_another(judged):
+    entry, done = judged("fine", 0.01, 5), Comparisons()
+    assert route([entry], {"fine": 3}, done=done, engine_ms=12).why is Why.WRONG
+    assert route([entry], done=replace(done, failed={}), engine_ms=5) == entry
 
 
 @pytest.mark.parametrize("change", [{}, {"conditions": "another driver"}, {"again": True}])

@@ -40,7 +40,8 @@ def test_both_halves_run_on_an_engine_and_are_no_worse_than_the_host(config, dty
             picture, count = picture.to(device), count + 1
             latent = exact.post_quant_conv(exact.encode(picture).latent_dist.mode())
             for half, given in (("encoder", picture), ("decoder", latent)):
-                wanted = getattr(exact, half)(given)
+                with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+                    wanted = getattr(exact, half)(given)
                 our_error, host_error = (
                     relative_error(getattr(vae, half)(given.to(dtype)), wanted) for vae in (ours, host)
                 )

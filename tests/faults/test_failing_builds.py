@@ -146,7 +146,7 @@ def test_on_a_full_disk_a_job_runs_on_pytorch(start, caplog):
     webui = start(settings.WAIT)
     with room_for(10_000):
         assert webui.runner() == "PyTorch (failed)"
-    assert "Free some disk space" in caplog.text
+    assert "Free some space" in caplog.text
 
 
 def test_a_read_only_cache_serves_what_it_has(start, cache, entry, caplog):

@@ -6,6 +6,7 @@ import logging
 import math
 import statistics
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import torch
@@ -16,6 +17,7 @@ from .choices import Ranking
 
 _TIMINGS = 3
 _SMALL_BYTES, _SMALL_REPEATS = 4 * 2**20, 3  # A graph's launch would outweigh one run of a small kernel.
+_LARGE_BYTES = 32 * 2**20
 _SAMPLED = 2**16
 _WRONG = 0.1  # This only catches a kernel that does not work. Accuracy is judged on the whole network.
 _SPREAD, _JITTER_MS = 1.25, 0.01
@@ -39,8 +41,12 @@ class Standings(NamedTuple):
     was_disturbed: bool
 
 
-def compete(works: Mapping[str, Work], stopwatch: Stopwatch) -> Standings:
-    """Ranks the kernels whose result, replayed from a graph, is what the first that works gives when it is called."""
+def compete(works: Mapping[str, Work], stopwatch: Stopwatch, always_recorded: bool = False) -> Standings:
+    """Ranks the kernels that give the first finite result again when they are replayed.
+
+    One with a large result needs no graph to be timed, and could leave as much in the graphs' pool. So it gets one
+    only with `always_recorded`.
+    """
     expected: Tensor | None = None
     times: dict[str, list[float]] = {}
     was_disturbed = not stopwatch.is_reliable()
@@ -48,19 +54,21 @@ def compete(works: Mapping[str, Work], stopwatch: Stopwatch) -> Standings:
         try:
             if (direct := attempt(name, work)) is None:  # It may compile kernels, which cannot be recorded.
                 continue
-            expected = _sample(direct) if expected is None else expected
-            repeats = _SMALL_REPEATS if direct.nbytes <= _SMALL_BYTES else 1
+            sample, size = _sampled(direct).to(torch.float32, copy=True), direct.nbytes
             del direct
-            measured, result = _time(work, repeats, stopwatch)
+            if not sample.isfinite().all():  # The kernel is at fault, or else its operands are.
+                continue
+            expected = sample.clone() if expected is None else expected
+            replay = partial(_repeat, work, _SMALL_REPEATS if size <= _SMALL_BYTES else 1, sample)
+            is_recorded = always_recorded or size <= _LARGE_BYTES
+            measured = stopwatch.milliseconds(stopwatch.record(replay) if is_recorded else replay, _TIMINGS)
         except (torch.cuda.OutOfMemoryError, BrokenCapture):
             was_disturbed = True
             continue
-        if not expected.isfinite().all():  # The operands are not finite, so no kernel can be judged.
-            return Standings([name], True)
-        if (result - expected).norm() <= _WRONG * expected.norm():
+        if (sample - expected).norm() <= _WRONG * expected.norm():
             times[name] = measured
         else:
-            _log.debug("The kernel %s gives another result in a CUDA graph, and is not used.", name)
+            _log.debug("The kernel %s gives another result, and is not used.", name)
     was_disturbed |= any(statistics.median(each) > _SPREAD * min(each) + _JITTER_MS for each in times.values())
     return Standings(sorted(times, key=lambda name: min(times[name])), was_disturbed or not times)
 
@@ -76,18 +84,15 @@ def attempt(name: str, work: Work) -> Tensor | None:
         return None
 
 
-def _time(work: Work, repeats: int, stopwatch: Stopwatch) -> tuple[list[float], Tensor]:
-    results: list[Tensor] = []
-
-    def repeated() -> None:
-        for _ in range(repeats):
-            results[:] = [work()]
-
-    replay = stopwatch.record(repeated)
-    # A kernel that launches on another stream, as some of SageAttention's do, has run now and is not in the graph.
-    results[0].fill_(math.nan)
-    return stopwatch.milliseconds(replay, _TIMINGS), _sample(results[0])
+def _repeat(work: Work, repeats: int, sample: Tensor) -> None:
+    """Leaves nothing but `sample`, since memory that a graph allocates may exist only while that graph runs."""
+    for _ in range(repeats - 1):
+        work()
+    sampled = _sampled(work())
+    sample.copy_(sampled)
+    # A kernel that launches on another stream, as some of SageAttention's do, runs once and is not in the graph.
+    sampled.fill_(math.nan)
 
 
-def _sample(result: Tensor) -> Tensor:
-    return result.flatten()[:: result.numel() // _SAMPLED | 1].to(torch.float32, copy=True)
+def _sampled(result: Tensor) -> Tensor:
+    return result.view(-1)[:: result.numel() // _SAMPLED | 1]

@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from ..graph.nodes import ATTENTION
 from . import memory, torch_kernels
 from .choices import TENSORRT, Choices, case_of
 from .contest import Stopwatch, Work, attempt, compete
@@ -28,6 +29,8 @@ class Shaped(NamedTuple):
 
 class Pieces(Protocol):
     """An engine's pieces. Each serves every shape, one after the other."""
+
+    changes: int  # how often one of them has been given other shapes
 
     def reshape(self, step: Step, inputs: Mapping[str, Sizes]) -> Shaped: ...
 
@@ -139,8 +142,9 @@ class Schedule:
             weight = tuple(operands[-1].shape) if len(operands) > len(inputs) else ()
             case = case_of(step.kernel, inputs, weight, [f"torch {torch.__version__}", *works])
             if (known := self._choices.get(case)) is None:
-                known, was_disturbed = compete(works, stopwatch)
-                self._choices.put(case, known, for_good=not was_disturbed)
+                known, was_disturbed = compete(works, stopwatch, always_recorded=step.kernel.startswith(ATTENTION))
+                if known:
+                    self._choices.put(case, known, for_good=not was_disturbed)
             ranking = known
         winners = (name for name in ranking if name == TENSORRT or attempt(name, works[name]) is not None)
         return kernels.get(next(winners, TENSORRT))

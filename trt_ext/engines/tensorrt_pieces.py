@@ -1,7 +1,7 @@
 """An engine's pieces on TensorRT, with one context each for all shapes.
 
-TensorRT keeps some MiB of RAM for each context that it has ever made, and takes long to make one. A CUDA graph that
-was captured from a context stays valid when the context is given other shapes.
+TensorRT keeps some MiB of RAM for each context that it has ever made, and takes long to make one. NVIDIA does not
+promise that a CUDA graph stays valid when its context is given other shapes, so each session sees whether its own does.
 """
 
 from __future__ import annotations
@@ -21,11 +21,13 @@ from .schedule import Shaped
 class TensorRtPieces:
     def __init__(self, plans: Sequence[Any], contexts: Sequence[Context]) -> None:
         self._plans, self._contexts = plans, list(contexts)
+        self.changes = 0
         self._shaped: dict[int, tuple[Mapping[str, Sizes], Shaped]] = {}  # what each context is set to
 
     def reshape(self, step: Step, inputs: Mapping[str, Sizes]) -> Shaped:
         known = self._shaped.pop(step.piece, None)  # A failure leaves the context set to neither.
         if known is None or known[0] != inputs:
+            self.changes += 1
             known = inputs, self._set_shapes(step, inputs)
         self._shaped[step.piece] = known
         return known[1]

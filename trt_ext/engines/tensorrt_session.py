@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import cached_property
 from typing import Protocol
 
 import torch
@@ -45,11 +46,12 @@ class TensorRtSession:
         shapes: Mapping[str, Sizes],
         options: KernelOptions,
     ) -> None:
-        self._runner, self._program = runner, program
+        self._runner, self._program, self._pieces = runner, program, pieces
         self._graph: torch.cuda.CUDAGraph | None = None
         self._captured: tuple[int, object] | None = None
         self._pool: Pool | None = None
         self._has_run = False
+        self._changes_at_launch, self._outlasts_other_shapes = 0, False
         self._schedule = Schedule(program, pieces, shapes, runner.choices, options, not runner.keeps_buffers)
         self.tensors = {  # the buffers for the inputs and outputs, where it keeps its own
             name: torch.empty(shape, dtype=getattr(torch, dtype), device=runner.device)
@@ -65,13 +67,23 @@ class TensorRtSession:
             with workspace.borrowed_by(caller):
                 for name, value in inputs.items():
                     buffers[name].copy_(value)
+                replayed = None
                 if as_graph and self._graph is not None and self._captured == (block.data_ptr(), weights.layout):
                     self._graph.replay()
                     self._captured = block.data_ptr(), weights.layout  # the same objects compare at once
-                else:
-                    with workspace.own_stream(caller):  # TensorRT would wait for the GPU on the default stream
-                        self._launch(block, weights, as_graph)
-                return {name: buffers[name].clone() for name in self._program.outputs}
+                    replayed = self._outputs(buffers)
+                    if self._outlasts_other_shapes or self._pieces.changes == self._changes_at_launch:
+                        return replayed
+                    caller.synchronize()  # The graph is about to be dropped.
+                with workspace.own_stream(caller):  # TensorRT would wait for the GPU on the default stream
+                    self._launch(block, weights, as_graph)
+                launched = self._outputs(buffers)
+                if replayed:
+                    self._outlasts_other_shapes = all(map(torch.equal, replayed.values(), launched.values()))
+                return launched
+
+    def _outputs(self, buffers: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {name: buffers[name].clone() for name in self._program.outputs}
 
     def _buffers(self, block: Tensor) -> dict[str, Tensor]:
         if self._runner.keeps_buffers:
@@ -87,20 +99,24 @@ class TensorRtSession:
         placed = self._placed(weights) | self._buffers(block)
         if self._pool is None:
             memory.leave_room_for_driver(block.device)
-        self._pool = pool = self._runner.workspace.pool()
-        self._runner.workspace.pool_users.add(self)
+        pool = self._runner.workspace.pool() if as_graph else None
+        if pool:
+            self._pool = pool
+            self._runner.workspace.pool_users.add(self)
+        stopwatch = GraphStopwatch(self._runner.workspace)
 
         def enqueue() -> None:
             with torch.autocast("cuda", enabled=False):  # the caller's could change the type of a kernel's result
-                self._schedule.run(block, placed, GraphStopwatch(pool, block.device))
+                self._schedule.run(block, placed, stopwatch)
 
         # This run may still compile kernels, which cannot be captured. The GPU works on it during the capture.
         enqueue()
+        self._changes_at_launch = self._pieces.changes
         if not self._has_run:
             self._has_run = True
             self._runner.loader.save_kernels()
             self._runner.choices.save()
-        if as_graph:
+        if pool:
             with suppress(BrokenCapture):  # the run above has given the result, and the next call captures again
                 self._graph, self._captured = pool.capture(enqueue), (block.data_ptr(), weights.layout)
 
@@ -125,12 +141,17 @@ class TensorRtSession:
 
     def __del__(self) -> None:
         self._graph = None
-        vars(self).pop("_schedule", None)  # Its contexts go before the runner, which holds their plans.
+        for name in ("_schedule", "_pieces"):  # The contexts go before the runner, which holds their plans.
+            vars(self).pop(name, None)
 
 
 class GraphStopwatch:
-    def __init__(self, pool: Pool, device: torch.device) -> None:
-        self._pool, self._device = pool, device
+    def __init__(self, workspace: memory.Workspace) -> None:
+        self._workspace = workspace
+
+    @cached_property
+    def _pool(self) -> Pool:
+        return self._workspace.pool()
 
     def record(self, work: Callable[[], object]) -> Callable[[], object]:
         return self._pool.capture(work).replay
@@ -145,4 +166,4 @@ class GraphStopwatch:
         return list(map(torch.cuda.Event.elapsed_time, marks, marks[1:]))
 
     def is_reliable(self) -> bool:
-        return memory.free_bytes(self._device) >= _SPILLING_BYTES
+        return memory.free_bytes(self._workspace.device) >= _SPILLING_BYTES

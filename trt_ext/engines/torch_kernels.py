@@ -42,12 +42,13 @@ def candidates(kernel: str, options: KernelOptions) -> dict[str, Kernel]:
         return {}
     if kind == ATTENTION:
         attends: dict[str, Attend] = {name: partial(_by_head, function) for name, function in _SDPA.items()}
-        if options.attention and options.attention.attend and not options.precise:  # Sage rounds to 8 bits
+        # Sage rounds to 8 bits, so the host's is never precise.
+        if options.attention and options.attention.attend and not options.precise and _graphs_have_pools():
             attends[options.attention.name] = options.attention.attend
         return {name: partial(_attention, attend, sizes[0]) for name, attend in attends.items()}
     if kind == CONVOLUTION:
         return {"cuDNN": partial(_convolution, sizes[0], sizes[1])} if torch.backends.cudnn.enabled else {}
-    if kind == PRODUCT and _products_accumulate_in_fp16():
+    if kind == PRODUCT and products_accumulate_in_fp16():
         return {"cuBLAS": _precise_product} if options.precise else {"cuBLAS, fp16 accumulation": _product}
     return {"cuBLAS": {PRODUCT: _product, FP8_PRODUCT: _fp8_product}[kind]}
 
@@ -55,6 +56,11 @@ def candidates(kernel: str, options: KernelOptions) -> dict[str, Kernel]:
 def is_precise_on_tensorrt(kernel: str) -> bool:
     """Its convolutions and products accumulate in fp16, which GeForce cards do at twice the rate."""
     return kernel.startswith(ATTENTION)
+
+
+def _graphs_have_pools() -> bool:
+    """Without one, a kernel that escapes a capture on another stream would run on memory that does not exist yet."""
+    return not torch.cuda.is_available() or torch.cuda.get_allocator_backend() == "native"
 
 
 def xformers_attention(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
@@ -97,13 +103,13 @@ def _product(out: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     return out
 
 
-def _products_accumulate_in_fp16() -> bool:
+def products_accumulate_in_fp16() -> bool:
     """Forge Neo's --fast-fp16 sets this."""
     return getattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False)
 
 
 def _precise_product(out: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-    before, torch.backends.cuda.matmul.allow_fp16_accumulation = _products_accumulate_in_fp16(), False
+    before, torch.backends.cuda.matmul.allow_fp16_accumulation = products_accumulate_in_fp16(), False
     try:
         return _product(out, x, weight)
     finally:

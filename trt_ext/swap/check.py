@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,6 +19,8 @@ from .comparison import Run, compare, race, telling
 from .reasons import Reason, Refused, Why
 from .verdicts import Verdict
 
+_LOSS_SECONDS = 1800
+
 
 @dataclass
 class Comparisons:
@@ -26,6 +29,7 @@ class Comparisons:
     passed: set[object] = field(default_factory=set)
     failed: dict[tuple[object, object], Reason] = field(default_factory=dict)
     precise: set[tuple[Entry, str]] = field(default_factory=set)  # the checkpoints that needed precise kernels
+    losses: dict[object, tuple[Speed, float]] = field(default_factory=dict)  # with the time until which each holds
     count: int = 0
 
 
@@ -60,32 +64,35 @@ class Check:
         return (entry, self._checkpoint) in self._done.precise or self._checkpoint in verdicts.needing_precision(entry)
 
     def known_speed(self, entry: Entry) -> Speed | None:
-        stored = self._stored(entry)
-        return stored and Speed(stored[0], stored[1].engine_ms, stored[1].pytorch_ms)
+        """A loss to PyTorch may have come from other work on the GPU, so only a recent one is believed."""
+        loss, until = self._done.losses.get(self._race_of(entry), (None, 0.0))
+        if time.monotonic() < until:
+            return loss
+        shape, verdict = self._stored(entry) or (None, None)
+        is_a_win = verdict and verdict.passed and verdict.engine_ms < verdict.pytorch_ms
+        return Speed(shape, verdict.engine_ms, verdict.pytorch_ms) if shape and verdict and is_a_win else None
 
     def require_pass(self, entry: Entry, known: Speed | None) -> Speed:
         """Compares the engine where that is due, and times it unless its speed is `known`. Raises `Refused`."""
         keys = self._keys(entry)
         if reason := self._done.failed.get(keys):
             raise Refused(reason)
-        has_failed_elsewhere = any(weights == keys[1] for _, weights in self._done.failed)
-        if known and self._done.passed.issuperset([keys] if has_failed_elsewhere else keys):
+        are_doubted = keys[1] not in self._done.passed or any(weights == keys[1] for _, weights in self._done.failed)
+        if known and (keys if are_doubted else keys[0]) in self._done.passed:
             return known
         with torch.no_grad():
-            return self._compare(entry, known)
+            return self._compare(entry, known, telling(self._call, for_new_weights=are_doubted))
 
-    def _compare(self, entry: Entry, speed: Speed | None) -> Speed:
-        engine, call, stored = self._runner_of(entry), telling(self._call), self._stored(entry)
+    def _compare(self, entry: Entry, speed: Speed | None, call: Call) -> Speed:
+        engine = self._runner_of(entry)
         comparison = compare(engine, call, self.is_precise(entry))
         self._done.count += 1
         if call is self._call:
             self._results |= {entry: comparison.on_engine, None: comparison.on_pytorch}
-        is_news = speed is None or (stored and stored[1].passed != comparison.passed)
-        if speed is None:
-            speed, self.has_timed = Speed(call.shape, *race(partial(engine, call, comparison.precise), call)), True
-        if is_news:
-            verdict = Verdict(comparison.error, speed.engine_ms, speed.pytorch_ms, comparison.tolerance)
-            verdicts.store(entry, self._conditions, speed.shape, verdict)
+        if speed is None or not comparison.passed:
+            times = race(partial(engine, call, comparison.precise), call)
+            speed, self.has_timed = Speed(call.shape, *times), True
+            verdicts.store(entry, self._conditions, call.shape, Verdict(comparison.error, *times, comparison.tolerance))
         if not comparison.passed:
             detail = f"Engine {entry.id} is off by {comparison.error:.3g}, where {comparison.tolerance:.2g} is allowed."
             self._done.failed[self._keys(entry)] = reason = Reason(Why.WRONG, detail)
@@ -94,7 +101,13 @@ class Check:
             self._done.precise.add((entry, self._checkpoint))
             verdicts.note_need_of_precision(entry, self._checkpoint)
         self._done.passed.update((*self._keys(entry), self._keys(entry)))
+        if self.has_timed:
+            has_lost = speed.engine_ms >= speed.pytorch_ms
+            self._done.losses[self._race_of(entry)] = speed, time.monotonic() + _LOSS_SECONDS * has_lost
         return speed
+
+    def _race_of(self, entry: Entry) -> object:
+        return entry, self._conditions, _class_of(self._call.shape), self.is_precise(entry)
 
     def _keys(self, entry: Entry) -> tuple[object, object]:
         """A VAE or an upscaler runs once a picture, so a comparison at each size would cost more than it saves.

@@ -15,11 +15,15 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .call import SAMPLE, Call, Result, is_finite, relative_error, tensors_of
+from ..engines import memory
+from .call import SAMPLE, TIMESTEPS, Call, Result, is_finite, relative_error, tensors_of
+from .faults import OUT_OF_MEMORY
 from .reasons import Reason, Refused, Why
 
 # Rounding to three bits moves the result of an SDXL with random weights by 0.15. A lost scale moves it by 1 or more.
 _FP8_TOLERANCE = 0.25
+_MOST_FORGIVEN = 0.15  # However far the host is from fp32. SDXL's trained encoder in bf16 is off by half of this.
+_TELLING_TIMESTEP = 400
 _CLEAR_LEAD = 0.9  # Of PyTorch's time. An engine that is no faster than this is timed several times.
 _TIMED_RUNS, _TIMING_SECONDS = 5, 0.4
 _READ_WEIGHTS = ("conv2d", "linear", "group_norm", "layer_norm", "prelu")
@@ -41,7 +45,7 @@ class Comparison(NamedTuple):
 
 
 def compare(engine: Run, call: Call, only_precise: bool) -> Comparison:
-    """A sound engine costs one call of PyTorch's. Raises `Refused` where that call's result is not finite.
+    """A sound engine costs one call of PyTorch's. Raises `Refused` where no verdict can be had.
 
     An engine that is too far from the host still passes if it is no further from fp32 than the host itself is.
     Failing that, it gets a second try with precise kernels.
@@ -49,21 +53,33 @@ def compare(engine: Run, call: Call, only_precise: bool) -> Comparison:
     expected = call.on_pytorch()
     if not is_finite(expected):
         raise Refused(Reason(Why.UNCHECKED))
-    in_fp32 = functools.cache(lambda: _in_fp32(call))
+    in_fp32, lacked_memory = functools.cache(lambda: _in_fp32(call)), False
     for precise in (True,) if only_precise else (False, True):
         if call.model.replays:  # The second run is the CUDA graph's, which is what real steps use.
             engine(call, precise)
         result = engine(call, precise)
         error, tolerance = _worst_error(call, result, expected), tolerance_of(call)
-        if error > tolerance and (exact := in_fp32()) is not None:
-            error, tolerance = _worst_error(call, result, exact), max(tolerance, _worst_error(call, expected, exact))
+        try:
+            if error > tolerance and not lacked_memory and (exact := in_fp32()) is not None:
+                forgiven = min(_worst_error(call, expected, exact), _MOST_FORGIVEN)
+                error, tolerance = _worst_error(call, result, exact), max(tolerance, forgiven)
+        except torch.cuda.OutOfMemoryError:
+            lacked_memory = True
         if error <= tolerance:
             break
+    if error > tolerance and lacked_memory:
+        raise Refused(OUT_OF_MEMORY)
     return Comparison(error, tolerance, precise, result, expected)
 
 
-def telling(call: Call) -> Call:
-    """The call itself or, where its sample is blank and would hide most faults, the same call on soft spots."""
+def telling(call: Call, for_new_weights: bool) -> Call:
+    """The call itself, unless it would hide most faults.
+
+    A blank sample does, and becomes soft spots. So does a high timestep, at which a trained denoiser returns little but
+    its input: a fault then shows at a fourteenth of its size. New weights are therefore compared at a lower one.
+    """
+    if for_new_weights and TIMESTEPS in call.inputs and call.inputs[TIMESTEPS].max() > _TELLING_TIMESTEP:
+        call = replace(call, inputs={**call.inputs, TIMESTEPS: call.inputs[TIMESTEPS].clamp(max=_TELLING_TIMESTEP)})
     sample, unit = call.inputs[SAMPLE], call.model.axes["height"].unit
     if not torch.equal(sample, sample[:, :, :1, :1].expand_as(sample)):
         return call
@@ -125,10 +141,14 @@ def _in_fp32(call: Call) -> Result | None:
     """None where the host's result is exact already, or cannot be had in fp32."""
     if call.dtype == torch.float32 and call.device.type != "cuda":
         return None
+    if call.device.type == "cuda":
+        memory.workspace(call.device).release()
     try:
         with torch.autocast(call.device.type, enabled=False), _without_tf32(), _Widening():
             exact = call.forward({name: _widened(value) for name, value in call.inputs.items()})
-    except Exception:  # The card may be too small for it, and a host's attention may take only 16 bits.
+    except torch.cuda.OutOfMemoryError:
+        raise
+    except Exception:  # A host's attention may take only 16 bits.
         _log.debug("The host's network cannot be run in fp32.", exc_info=True)
         return None
     return exact if is_finite(exact) else None

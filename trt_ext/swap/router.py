@@ -35,13 +35,10 @@ def choose(entries: Sequence[Entry], call: Call, check: Check, measure_again: bo
     covering = [entry for entry in entries if not entry.profile.gaps(call.shape)]
     if not covering:
         return Route(_not_covered(entries, call.shape))
-    refusals: list[Route] = []
+    refusals: list[Reason] = []
 
     def is_slower(speed: Speed) -> bool:
         return speed.engine_ms >= speed.pytorch_ms and not options.insist
-
-    def pace(speed: Speed, expected_ms: float) -> Pace | None:
-        return Pace(expected_ms, check.has_timed) if speed.shape == call.shape and not options.insist else None
 
     for entry in sorted(covering, key=lambda entry: _precedence(entry, options.baked)):
         try:
@@ -49,13 +46,14 @@ def choose(entries: Sequence[Entry], call: Call, check: Check, measure_again: bo
             if not (speed and is_slower(speed)):
                 speed = check.require_pass(entry, speed)
         except FAULTS as fault:
-            refusals.append(Route(reason_for(fault, call.device)))
+            refusals.append(reason_for(fault, call.device))
             continue
         if not is_slower(speed):
-            return Route(entry, pace(speed, speed.engine_ms), check.is_precise(entry))
+            is_paced = speed.shape == call.shape and not options.insist
+            return Route(entry, Pace(speed.engine_ms, check.has_timed) if is_paced else None, check.is_precise(entry))
         detail = f"A step takes {speed.pytorch_ms:.1f} ms against {speed.engine_ms:.1f} ms."
-        refusals.append(Route(Reason(Why.SLOWER, detail), pace(speed, speed.pytorch_ms)))
-    return refusals[0]
+        refusals.append(Reason(Why.SLOWER, detail))
+    return Route(refusals[0])
 
 
 def _precedence(entry: Entry, wants_baked: bool) -> tuple[object, ...]:

@@ -12,7 +12,7 @@ from ..engines import memory
 from ..engines.cache import EngineCache, Entry
 from ..engines.profile import Shape
 from ..engines.toolchain import REFERENCE, Toolchain
-from ..engines.torch_kernels import HostAttention, KernelOptions
+from ..engines.torch_kernels import HostAttention, KernelOptions, products_accumulate_in_fp16
 from ..errors import TrtExtError
 from ..models.architecture import in_fp8
 from ..models.features import purpose
@@ -30,7 +30,7 @@ from .router import Route, choose
 from .setbacks import Setbacks
 from .state import Options, PassState
 
-_TEMPORARY = (Why.FAILED, Why.NO_MEMORY, Why.UNCHECKED)  # such trouble may be over by the next job
+_TEMPORARY = (Why.FAILED, Why.NO_MEMORY, Why.UNCHECKED, Why.SLOWER)  # such trouble may be over by the next job
 
 
 class Answer(NamedTuple):
@@ -150,8 +150,7 @@ class Swap:
         call.network.confirm()
         if plan.result is not None and route is plan.route:
             return Answer(plan.result, Outcome(route.target))
-        with route.timing(call.device):
-            return Answer(call.on_pytorch(), Outcome(route.target))
+        return Answer(call.on_pytorch(), Outcome(route.target))
 
     def _plan(self, call: Call, state: PassState) -> _Plan:
         try:
@@ -273,6 +272,8 @@ class Swap:
         """What a stored time holds for."""
         card = gpu(call.device.index or 0) if call.device.type == "cuda" else None
         machine = f"{card.name}, driver {card.driver}" if card else "CPU"
+        machine += ", cudaMallocAsync" if card and torch.cuda.get_allocator_backend() != "native" else ""
+        machine += ", fp16 accumulation" if products_accumulate_in_fp16() else ""
         precision = "" if call.model.precisions else f", {call.dtype}"
         return f"{machine}, torch {torch.__version__}, {self._attention.name}{precision}"
 

@@ -159,8 +159,9 @@ class Acceleration(Accelerated):
         if not isinstance(self._pipe, Module):
             has_prompt = args or "prompt_embeds" in kwargs
             kwargs = {"num_inference_steps": _PREPARING_STEPS, **({} if has_prompt else {"prompt": ""}), **kwargs}
-        cards = {weight.device for weight in self._module.parameters() if weight.is_cuda}
-        with self._pass.waiting_for_builds(), torch.random.fork_rng(list(cards)), torch.no_grad():
+        device = getattr(self._pipe, "_execution_device", self._pipe.device)  # An offloaded one lies on the CPU.
+        cards = [device] if device.type == "cuda" else []
+        with self._pass.waiting_for_builds(), torch.random.fork_rng(cards), torch.no_grad():
             self._pipe(*args, **kwargs)
 
     def release_memory(self) -> None:
