@@ -77,8 +77,10 @@ def test_a_batch_past_the_profile_is_split(swap, unet, runner):
     assert_on_engine(swap, unet, runner, tiny.SHAPE._replace(batch=7))
 
 
-def test_a_size_past_the_profile_names_the_dimension(swap, unet):
-    Inputs.random(unet, Shape(2, 8, 20, 77)).through(unet)
+def test_a_size_past_the_profile_names_the_dimension(unet, runner, tmp_path):
+    tiny.engine_for(unet, tmp_path, runner=runner)
+    with tiny.swapped(unet, tmp_path, runner) as swap:
+        Inputs.random(unet, Shape(2, 8, 20, 77)).through(unet)
     assert swap.reason == "No engine covers this size. The width is 160, and the nearest engine takes 32-128."
 
 

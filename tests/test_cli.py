@@ -144,3 +144,12 @@ def test_an_unknown_runner_is_refused(model, cli, monkeypatch):
     status, data = cli("build", model)
     assert status == 1
     assert "TRT_EXT_RUNNER is 'cuda'" in data["error"]
+
+
+def test_an_engine_without_its_metadata_is_listed_with_what_it_lacks_and_can_be_removed(reference, cli, capsys):
+    entry = tiny.engine_for(tiny.unet(), None)
+    entry.path.with_suffix(".json").unlink()
+    (row,) = cli("list")[1]
+    assert (row["id"], row["kind"], row["bytes"]) == (entry.id, "unusable", entry.bytes)
+    assert (main(["list"]), "Its .json file is missing" in capsys.readouterr().out) == (0, True)
+    assert (cli("remove", entry.id)[0], cli("list")[1]) == (0, [])

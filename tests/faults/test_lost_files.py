@@ -231,8 +231,8 @@ def test_generate_does_not_overwrite_a_picture_that_appeared_while_it_ran(refere
 
     tiny.pipeline(tmp_path / "words").save_pretrained(tmp_path / "model")
     monkeypatch.chdir(tmp_path)
-    load = generate._pipeline
-    monkeypatch.setattr(generate, "_pipeline", lambda *given: plant(tmp_path, "picture-1.png") and load(*given))
+    load = generate.load_pipeline
+    monkeypatch.setattr(generate, "load_pipeline", lambda *a, **k: plant(tmp_path, "picture-1.png") and load(*a, **k))
     assert cli("generate", "model", "--prompt", "a", "--steps", 1)[1]["path"] == "picture-2.png"
     assert (tmp_path / "picture-1.png").read_text() == "mine"
 

@@ -10,7 +10,9 @@ from typing import Any
 from ..engines.cache import EngineCache, Entry, Weights
 from ..engines.profile import Profile, shown
 from ..engines.program import Corners
+from ..engines.store import NETWORK
 from ..engines.toolchain import REFERENCE, Toolchain
+from ..engines.unlisted import unlisted
 from ..models.unet.checkpoint import open_checkpoint
 from ..onnx_import.cache import OnnxCache, OnnxEntry
 from ..onnx_import.source import read_source
@@ -35,8 +37,12 @@ def run(args: argparse.Namespace) -> Report:
         entries = cache.entries()
     data = [*map(describe, entries), *map(describe_onnx, others)]
     covered = [*(str(entry.profile) for entry in entries), *map(_covered, others)]
+    for each in [] if args.model else unlisted(cache, (entry.id for entry in entries)):
+        path = str(cache.folder / f"{each.id}{NETWORK}")
+        data.append({"id": each.id, "path": path, "bytes": each.bytes, "kind": "unusable", "stale": each.lack.value})
+        covered.append("")
     rows = [
-        [row["id"], row["family"] or "", row["kind"], covers, f"{row['bytes'] / 2**20:.0f} MiB", _note(row)]
+        [row["id"], row.get("family") or "", row["kind"], covers, f"{row['bytes'] / 2**20:.0f} MiB", _note(row)]
         for row, covers in zip(data, covered, strict=True)
     ]
     text = table(["id", "family", "kind", "covers", "size", ""], rows) if rows else f"No engines in {cache.folder}."
@@ -91,6 +97,8 @@ def _covered(entry: OnnxEntry) -> str:
 
 
 def _note(described: dict[str, Any]) -> str:
+    if described["kind"] == "unusable":
+        return str(described["stale"])
     source = Path(described["model"]).name if "model" in described else described["checkpoint"]
     notes = [
         source and f"from {source}",

@@ -12,12 +12,12 @@ from ..engines import memory
 from ..engines.cache import EngineCache, Entry
 from ..engines.profile import Shape
 from ..engines.toolchain import REFERENCE, Toolchain
-from ..engines.torch_kernels import HostAttention, KernelOptions, products_accumulate_in_fp16
+from ..engines.torch_kernels import HostAttention, KernelOptions
 from ..errors import TrtExtError
 from ..models.architecture import in_fp8
 from ..models.features import purpose
 from ..runtime.gpu import gpu
-from . import fp8
+from . import fp8, verdicts
 from .call import Call, Result, is_finite
 from .check import Check, Comparisons
 from .comparison import Run
@@ -269,13 +269,8 @@ class Swap:
         return route
 
     def _conditions(self, call: Call) -> str:
-        """What a stored time holds for."""
-        card = gpu(call.device.index or 0) if call.device.type == "cuda" else None
-        machine = f"{card.name}, driver {card.driver}" if card else "CPU"
-        machine += ", cudaMallocAsync" if card and torch.cuda.get_allocator_backend() != "native" else ""
-        machine += ", fp16 accumulation" if products_accumulate_in_fp16() else ""
         precision = "" if call.model.precisions else f", {call.dtype}"
-        return f"{machine}, torch {torch.__version__}, {self._attention.name}{precision}"
+        return verdicts.conditions(call.device, self._attention.name) + precision
 
 
 def _is_temporary(target: Entry | Reason) -> bool:

@@ -9,9 +9,13 @@ import json
 import logging
 from typing import NamedTuple
 
+import torch
+
 from ..engines.cache import Entry
 from ..engines.profile import Shape
+from ..engines.torch_kernels import products_accumulate_in_fp16
 from ..files import MALFORMED, read_json, replacing, sealed, unsealed
+from ..runtime.gpu import gpu
 
 _MOST_PRECISE = 200  # Each set of merged LoRAs counts as a checkpoint.
 _log = logging.getLogger("trt_ext")
@@ -30,6 +34,15 @@ class Verdict(NamedTuple):
 
 # By the conditions of the check (GPU, driver, torch, attention backend), then by shape.
 Verdicts = dict[str, dict[Shape, Verdict]]
+
+
+def conditions(device: torch.device, attention: str) -> str:
+    """Names all that a stored time holds for."""
+    card = gpu(device.index or 0) if device.type == "cuda" else None
+    machine = f"{card.name}, driver {card.driver}" if card else "CPU"
+    machine += ", cudaMallocAsync" if card and torch.cuda.get_allocator_backend() != "native" else ""
+    machine += ", fp16 accumulation" if products_accumulate_in_fp16() else ""
+    return f"{machine}, torch {torch.__version__}, {attention}"
 
 
 def load(entry: Entry) -> Verdicts:

@@ -8,7 +8,6 @@ import torch
 
 from ..engines.cache import Entry
 from ..engines.toolchain import REFERENCE
-from ..runtime.gpu import gpu
 from ..swap import verdicts
 from ..swap.outcome import Record
 
@@ -29,17 +28,12 @@ def gain_of(ran: Record, device: int, attention: str) -> Gain:
     # Neither step caching's programs nor the precise kernels have times of their own.
     if ran.cached_calls or verdicts.needing_precision(entry):
         return Gain()
-    stored = verdicts.load(entry).get(_conditions(entry, device, attention), {})
+    place = torch.device("cpu") if entry.toolchain.runner == REFERENCE else torch.device("cuda", device)
+    stored = verdicts.load(entry).get(verdicts.conditions(place, attention), {})
     calls = {need.shape: count for need, count in ran.needs.items() if need.architecture.id == entry.architecture}
-    timed = [(stored[shape], count) for shape, count in calls.items() if shape in stored]
+    timed = [(stored[shape], count) for shape, count in calls.items() if shape in stored and stored[shape].passed]
     return Gain(
         sum(verdict.pytorch_ms * count for verdict, count in timed),
         sum(verdict.engine_ms * count for verdict, count in timed),
         sum(count for _, count in timed) == ran.outcomes[entry],
     )
-
-
-def _conditions(entry: Entry, device: int, attention: str) -> str:
-    """The words under which the swap stores a denoiser's times on this machine today."""
-    card = gpu(device) if entry.toolchain.runner != REFERENCE else None
-    return f"{f'{card.name}, driver {card.driver}' if card else 'CPU'}, torch {torch.__version__}, {attention}"
