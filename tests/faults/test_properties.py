@@ -184,7 +184,11 @@ def test_any_metadata_or_verdicts_are_shown_or_left_out(cache, entry, data):
     listed = set(cache.entries())
     assert len(listed) in ((1, 2) if harmed == ".json" else (2,))
     for found in listed:
-        assert json.loads(_engine_info(found).model_dump_json())["id"] == listing.describe(found)["id"] == found.id
+        assert (
+            json.loads(_engine_info(found, is_damaged=False).model_dump_json())["id"]
+            == listing.describe(found)["id"]
+            == found.id
+        )
 
 
 @pytest.fixture(scope="module")
