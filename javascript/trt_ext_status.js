@@ -13,8 +13,10 @@
         // Green is kept for a job that has run on engines. An engine that is merely ready has shown nothing yet.
         const tone = {engine: "green", ready: "blue", mixed: "amber", pytorch: "amber", unavailable: "red"}[status.state];
         const fp8 = status.fp8.used ? " FP8" : "", withoutFp8 = trtExt.withoutFp8(status.fp8.reason, status.fp8.detail);
-        const label = status.state === "mixed" ? `${status.runner}${fp8} + PyTorch` : `${t(status.runner)}${fp8}`;
-        return {tone: ["green", "blue"].includes(tone) && withoutFp8 ? "amber" : tone ?? "grey", label, reason, detail: t(status.detail), withoutFp8};
+        const share = status.share !== null && status.share < 1 ? ` ${Math.min(Math.round(100 * status.share), 99)}%` : "";
+        const label = status.state === "mixed" ? `${status.runner}${fp8}${share} + PyTorch` : `${t(status.runner)}${fp8}`;
+        const culprits = status.culprits.length ? `${t("On PyTorch because of:")} ${status.culprits.map(t).join(", ")}` : "";
+        return {tone: ["green", "blue"].includes(tone) && withoutFp8 ? "amber" : tone ?? "grey", label, reason: culprits || reason, detail: t(status.detail), withoutFp8};
     }
 
     function coverButton(name) {

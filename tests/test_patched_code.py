@@ -132,6 +132,16 @@ def test_a_late_patch_of_the_networks_own_class_is_what_pytorch_runs(swap, unet,
     assert not torch.allclose(result, plain, atol=0.1)
 
 
+def test_a_patch_that_comes_as_another_attribute_goes_is_found(swap, unet, runner):
+    layer = unet.mid_block.resnets[0].conv1
+    layer.remark = "left by some extension"
+    tiny.assert_on_engine(swap, unet, runner)
+    del layer.remark
+    layer.forward = slightly(layer.forward)
+    Inputs.random(unet, tiny.SHAPE).through(unet)
+    assert "conv1 has its forward replaced" in swap.reason
+
+
 def test_dropout_counts_only_in_training(swap, unet, runner):
     unet.mid_block.resnets[0].dropout.p = 0.001
     tiny.assert_on_engine(swap, unet, runner)

@@ -1,5 +1,6 @@
 """The infotext, the status and Measure say only what is true."""
 
+import runpy
 import threading
 import time
 from contextlib import contextmanager
@@ -382,3 +383,31 @@ def test_measure_waits_for_another_build_before_it_times(host, one_model):
     assert measured(host, lambda: states.extend(build.state for build in queue.builds())).speedup
     assert states == ["done"]
     assert service.status().gain.saved_seconds is None
+
+
+def test_a_job_that_ran_block_by_block_gives_its_share_and_names_the_extension(host):
+    script = host.cache.parent / "extensions" / "sd-regions" / "scripts" / "regions.py"
+    script.parent.mkdir(parents=True)
+    script.write_text("def halved(own):\n    return lambda *args, **kwargs: 0.5 * own(*args, **kwargs)\n")
+    halved = runpy.run_path(str(script))["halved"]
+    for name, module in host.unet.named_modules():
+        if name.endswith("attn2"):
+            module.forward = halved(module.forward)
+    host.options[INTERVAL] = 3
+    with job(host) as p:
+        result = sample(host, p)
+    found = Service(host.extension).status()
+    with job(host, **{JOB_ENABLED: False}) as off:
+        assert torch.allclose(result, sample(host, off), atol=1e-4)
+    assert (found.state, found.culprits, found.gain.speedup) == ("mixed", ["sd-regions"], None)
+    assert 0.5 < found.share < 0.99 and "attn2 has its forward replaced by the extension sd-regions" in found.detail
+    runner = f"{found.runner} {found.engines[0]} {found.share:.0%} with PyTorch (sd-regions)"
+    assert p.extra_generation_params == {"UNet runner": runner}
+
+
+def test_a_patched_job_orders_the_plain_engine(host):
+    host.options[settings.PREPARATION] = settings.WAIT
+    host.unet.conv_in.register_forward_hook(lambda module, args, result: -result)
+    with job(host) as p:
+        sample(host, p, MISSED)
+    assert p.extra_generation_params["UNet runner"].endswith("99% with PyTorch (modified)")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, Protocol
 
@@ -20,6 +20,7 @@ from .toolchain import REFERENCE
 from .torch_kernels import KernelOptions
 
 _KEPT_SHAPES = 16  # for each, the CUDA graph stays ready
+_KEPT_SHAPES_OF_SLICES = 4
 _ANY_KERNELS = KernelOptions()
 
 Runner = TensorRtRunner | ReferenceRunner
@@ -48,6 +49,7 @@ class LoadedEngine:
     def __init__(self, load: Callable[[], Runner]) -> None:
         self._lock = threading.RLock()
         self._sessions: dict[object, Session] = {}  # the longest unused comes first
+        self._slices: dict[str, tuple[Program, dict[object, Session]]] = {}  # each with sessions of its own
         self._checked_layout: object = None
         with section("load"):
             self._runner: Runner | None = load()
@@ -66,7 +68,7 @@ class LoadedEngine:
 
     def prepare(self, shapes: Mapping[str, Sizes]) -> None:
         with self._lock, section("allocate_buffers"):
-            self._session(self.program, shapes, _ANY_KERNELS)
+            self._session(self.program, shapes, _ANY_KERNELS, self._sessions, _KEPT_SHAPES)
 
     def run(
         self,
@@ -85,8 +87,27 @@ class LoadedEngine:
         inputs = {name: feed[name] for name in program.inputs}
         with self._lock, section("infer"):
             self._check_weights(weights)
-            session = self._session(program, {name: tuple(value.shape) for name, value in inputs.items()}, kernels)
+            session = self._session(program, _shapes(inputs), kernels, self._sessions, _KEPT_SHAPES)
             return session.run(inputs, weights, as_graph)
+
+    def slice(self, key: str) -> Program:
+        """The program of one part of the network."""
+        with self._lock:
+            if key not in self._slices:
+                self._slices[key] = self.program.slice(key), {}
+            return self._slices[key][0]
+
+    def run_slice(
+        self, key: str, feed: Sequence[Tensor], weights: Binding, as_graph: bool, kernels: KernelOptions
+    ) -> Tensor:
+        """Raises `ProfileError` for sizes that the engine does not cover."""
+        program = self.slice(key)
+        inputs = dict(zip(program.inputs, feed, strict=True))
+        with self._lock, section("infer"):
+            _check_weights(program, weights)
+            session = self._session(program, _shapes(inputs), kernels, self._slices[key][1], _KEPT_SHAPES_OF_SLICES)
+            (result,) = session.run(inputs, weights, as_graph).values()
+            return result
 
     def release_memory(self) -> None:
         """Gives the temporary memory back to torch. The next run takes it again."""
@@ -97,27 +118,39 @@ class LoadedEngine:
     def close(self) -> None:
         """Unloads the engine, once the GPU has finished with it."""
         with self._lock:
-            while self._sessions:
-                self._sessions.popitem()[1].close()
+            for sessions in (self._sessions, *(sessions for _, sessions in self._slices.values())):
+                while sessions:
+                    sessions.popitem()[1].close()
             self.release_memory()
             self._runner = None
 
-    def _session(self, program: Program, shapes: Mapping[str, Sizes], kernels: KernelOptions) -> Session:
+    def _session(
+        self,
+        program: Program,
+        shapes: Mapping[str, Sizes],
+        kernels: KernelOptions,
+        kept: dict[object, Session],
+        most: int,
+    ) -> Session:
         key = *shapes.items(), *program.outputs, kernels
-        session = self._sessions.pop(key, None)
+        session = kept.pop(key, None)
         if session is None:
-            if program is self.program:
+            if program is self.program or kept is not self._sessions:  # Step caching's deep features have no ranges.
                 program.check_shapes(shapes)
-            if len(self._sessions) >= _KEPT_SHAPES:
-                self._sessions.pop(next(iter(self._sessions))).close()
+            if len(kept) >= most:
+                kept.pop(next(iter(kept))).close()
             session = self.runner.session(program, shapes, kernels)
-        self._sessions[key] = session
+        kept[key] = session
         return session
 
     def _check_weights(self, binding: Binding) -> None:
         if binding.layout != self._checked_layout:
             _check_weights(self.program, binding)
         self._checked_layout = binding.layout  # the same objects compare at once
+
+
+def _shapes(inputs: Mapping[str, Tensor]) -> dict[str, Sizes]:
+    return {name: tuple(value.shape) for name, value in inputs.items()}
 
 
 def _check_weights(program: Program, binding: Binding) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -65,6 +65,10 @@ class Step(NamedTuple):
     kernel: str = ""  # where the piece is one that PyTorch has too; see `torch_kernels.py`
 
 
+def _specs(data: Sequence[Sequence[Any]]) -> tuple[TensorSpec, ...]:
+    return tuple(TensorSpec._make(tuple(item) if isinstance(item, list) else item for item in spec) for spec in data)
+
+
 @dataclass(frozen=True)
 class Program:
     runner: str
@@ -73,18 +77,42 @@ class Program:
     profiles: tuple[dict[str, Corners], ...] = ()  # only of somebody's model; `tensors` shows the first
     bounds: dict[str, Sizes] = field(default_factory=dict)  # outputs' shapes for the largest inputs, where known
     piece_ids: tuple[str, ...] = ()  # equal where another engine can use the same plan; empty where none can
+    slices: dict[str, tuple[TensorSpec, ...]] = field(default_factory=dict)  # each part's inputs, then its output
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Program:
-        tensors = [[tuple(item) if isinstance(item, list) else item for item in spec] for spec in data["tensors"]]
         profiles = [
             {name: (tuple(low), tuple(best), tuple(high)) for name, (low, best, high) in profile.items()}
             for profile in data["profiles"]
         ]
         bounds = {name: tuple(shape) for name, shape in data["bounds"].items()}
         steps = tuple(Step(*step) for step in data["steps"])
-        piece_ids = tuple(data.get("piece_ids", ()))  # Release 0.1.0 recorded none.
-        return cls(data["runner"], tuple(map(TensorSpec._make, tensors)), steps, tuple(profiles), bounds, piece_ids)
+        piece_ids = tuple(data.get("piece_ids", ()))  # Release 0.1.0 recorded none, and no slices.
+        slices = {key: _specs(ends) for key, ends in data.get("slices", {}).items()}
+        return cls(data["runner"], _specs(data["tensors"]), steps, tuple(profiles), bounds, piece_ids, slices)
+
+    def slice(self, key: str) -> Program:
+        """The steps that lead from a part's inputs to its output, as a program of their own."""
+        *inputs, output = ends = self.slices[key]
+        steps = self.steps_between([spec.name for spec in inputs], [output.name])
+        weights = {name: self.weights[name] for step in steps for name in step.names.values() if name in self.weights}
+        return Program(self.runner, (*ends, *weights.values()), steps)
+
+    def steps_between(self, given: Collection[str], wanted: Collection[str]) -> tuple[Step, ...]:
+        """Those that make the tensors `wanted` from those `given`, the program's inputs and its weights."""
+        needed, pending = set[int](), list(wanted)
+        while pending:
+            name = pending.pop()
+            if name not in given and name in self.made_at and (index := self.made_at[name]) not in needed:
+                needed.add(index)
+                pending += self.steps[index].names.values()
+        return tuple(self.steps[index] for index in sorted(needed))
+
+    @cached_property
+    def made_at(self) -> dict[str, int]:
+        """The index of the step that gives each tensor. A piece calls its results value_0 and so on."""
+        steps = enumerate(self.steps)
+        return {name: index for index, step in steps for own, name in step.names.items() if own.startswith("value")}
 
     @cached_property
     def inputs(self) -> dict[str, TensorSpec]:

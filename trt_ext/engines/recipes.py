@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +17,7 @@ from ..graph import pieces
 from ..graph.nodes import ATTENTION, Dim, Graph
 from ..graph.onnx_file import to_model
 from ..models.architecture import Design
+from ..models.features import Features
 from ..models.table import graph_of
 from ..runtime.flavours import flavour
 from ..runtime.gpu import gpu
@@ -81,7 +82,17 @@ class GraphRecipe:
             )
             held = {key: weight(key) for key in unbaked} if self.baked else {}
             ids = () if self.baked else tuple(distinct)
-            file.finish(Program(self.toolchain.runner, tensors, tuple(steps), piece_ids=ids), held)
+            program = Program(self.toolchain.runner, tensors, tuple(steps), piece_ids=ids, slices=self._slices(graph))
+            file.finish(program, held)
+
+    def _slices(self, graph: Graph) -> dict[str, tuple[TensorSpec, ...]]:
+        """Baked weights and features change the pieces, so that a part no longer begins and ends between two."""
+        if self.baked or replace(self.architecture.features, circular=False) != Features():
+            return {}
+        return {
+            key: (*(self._spec(graph, name, "input") for name in part.inputs), self._spec(graph, part.output, "output"))
+            for key, part in graph.parts.items()
+        }
 
     def _id_of(self, piece: Graph) -> str:
         """Covers all that the piece's plan depends on, but for the toolchain."""

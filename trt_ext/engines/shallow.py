@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
-from .program import Program, Step, TensorSpec
+from .program import Program, TensorSpec
 
 
 class Parts(NamedTuple):
@@ -16,22 +16,15 @@ class Parts(NamedTuple):
 
 def parts_of(program: Program, weight: str) -> Parts:
     """The deep features are what the step that reads `weight` gets from the step before it."""
-    made_at: dict[str, int] = {}
-    for index, step in enumerate(program.steps):
-        made_at |= {name: index for name in step.names.values() if name not in made_at and name not in program.inputs}
-    join = made_at[weight]
-    deep = tuple(name for name in program.steps[join].names.values() if made_at.get(name) == join - 1)
-    needed = set(program.outputs)
-    steps: list[Step] = []
-    for index, step in reversed(list(enumerate(program.steps))):
-        if any(made_at.get(name) == index and name in needed and name not in deep for name in step.names.values()):
-            needed.update(step.names.values())
-            steps.insert(0, step)
+    join = next(index for index, step in enumerate(program.steps) if weight in step.names.values())
+    deep = tuple(name for name in program.steps[join].names.values() if program.made_at.get(name) == join - 1)
+    steps = program.steps_between(deep, program.outputs)
+    needed = {name for step in steps for name in step.names.values()}
     (result,) = program.outputs.values()
     outputs = [TensorSpec(name, "output", result.dtype, (), (), ()) for name in deep]
     kept = [spec for spec in program.tensors if spec.role != "input" or spec.name in needed]
     return Parts(
         replace(program, tensors=(*program.tensors, *outputs)),
-        replace(program, tensors=(*kept, *(spec._replace(role="input") for spec in outputs)), steps=tuple(steps)),
+        replace(program, tensors=(*kept, *(spec._replace(role="input") for spec in outputs)), steps=steps),
         deep,
     )

@@ -50,9 +50,10 @@ class TensorRtSession:
         self._graph: torch.cuda.CUDAGraph | None = None
         self._captured: tuple[int, object] | None = None
         self._pool: Pool | None = None
-        self._has_run = False
         self._changes_at_launch, self._outlasts_other_shapes = 0, False
+        changes = pieces.changes
         self._schedule = Schedule(program, pieces, shapes, runner.choices, options, not runner.keeps_buffers)
+        self._may_compile = pieces.changes != changes  # Most slices find their pieces at these shapes already.
         self.tensors = {  # the buffers for the inputs and outputs, where it keeps its own
             name: torch.empty(shape, dtype=getattr(torch, dtype), device=runner.device)
             for name, (shape, dtype) in self._schedule.ends.items()
@@ -97,7 +98,7 @@ class TensorRtSession:
         """Runs the steps one by one and, with `as_graph`, captures them for the next call."""
         self._graph = None
         placed = self._placed(weights) | self._buffers(block)
-        if self._pool is None:
+        if self._pool is None and (as_graph or self._may_compile):
             memory.leave_room_for_driver(block.device)
         pool = self._runner.workspace.pool() if as_graph else None
         if pool:
@@ -112,10 +113,10 @@ class TensorRtSession:
         # This run may still compile kernels, which cannot be captured. The GPU works on it during the capture.
         enqueue()
         self._changes_at_launch = self._pieces.changes
-        if not self._has_run:
-            self._has_run = True
+        if self._may_compile:
+            self._may_compile = False
             self._runner.loader.save_kernels()
-            self._runner.choices.save()
+        self._runner.choices.save()
         if pool:
             with suppress(BrokenCapture):  # the run above has given the result, and the next call captures again
                 self._graph, self._captured = pool.capture(enqueue), (block.data_ptr(), weights.layout)
@@ -123,14 +124,14 @@ class TensorRtSession:
     def _placed(self, weights: Binding) -> dict[str, Tensor]:
         """The weights, which lie outside the workspace."""
         runner = self._runner
-        for key, spec in runner.program.weights.items():
+        for key, spec in self._program.weights.items():
             weight = weights[key]
             if weight.device != runner.device or not is_plain(weight, getattr(torch, spec.dtype)):
                 raise BindError(
                     f"The weight {key} ({weight.dtype} on {weight.device}) cannot be read in place. "
                     f"Give a contiguous {spec.dtype} tensor of its own on {runner.device}."
                 )
-        return {**{key: weights[key] for key in runner.program.weights}, **runner.held}
+        return {**{key: weights[key] for key in self._program.weights}, **runner.held}
 
     def drop_graph(self) -> None:
         self._graph = self._pool = None

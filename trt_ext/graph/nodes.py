@@ -52,6 +52,14 @@ class Node(NamedTuple):
     attributes: dict[str, Any]
 
 
+class Part(NamedTuple):
+    """A stretch of the graph that one of the host's modules computes. It begins and ends between two pieces."""
+
+    inputs: tuple[str, ...]
+    output: str
+    nodes: range
+
+
 @dataclass
 class Graph:
     """Values are plain names. `types` has those that enter or leave the graph, or may cross a cut."""
@@ -65,6 +73,7 @@ class Graph:
     constants: dict[str, np.ndarray] = field(default_factory=dict)
     cuts: list[int] = field(default_factory=list)
     kernels: dict[tuple[int, int], str] = field(default_factory=dict)  # by their spans of nodes
+    parts: dict[str, Part] = field(default_factory=dict)  # by the key that their weights begin with
 
     def input(self, name: str, shape: Shape, dtype: str | None = None) -> str:
         self.inputs.append(name)
@@ -112,6 +121,10 @@ class Graph:
         start = len(self.nodes)
         yield
         self.kernels[start, len(self.nodes)] = name
+
+    def part(self, key: str, start: int, inputs: tuple[str, ...], output: str) -> None:
+        """Names the nodes from `start` up to now, so that they can also be run alone."""
+        self.parts[key] = Part(inputs, output, range(start, len(self.nodes)))
 
     def output(self, name: str, value: str, shape: Shape, dtype: str | None = None) -> None:
         self.nodes.append(Node("Identity", (value,), name, {}))

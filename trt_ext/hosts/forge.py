@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Collection, Iterator
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -18,20 +19,39 @@ from ..engines.torch_kernels import HostAttention
 from ..models.table import Model
 from ..swap.additions import Additions
 from ..swap.network import Derivation, Network
-from ..swap.reasons import Reason, Why
-from ..swap.trust import Owner, Trust
+from ..swap.reasons import Reason, Why, using
+from ..swap.trust import Owner, Trust, author_of, file_of
 from ..swap.watch import Rules
 from . import forge_patches
-from .ldm import Adapter, ControlNetTranslator, DenoiserTranslator, Given, first_used
+from .ldm import Adapter, ControlNetTranslator, DenoiserTranslator, denoiser_arguments, first_used
+from .parts import Given, UNetParts
 
 # Entries of transformer_options that describe the call and change nothing in it.
 _DESCRIPTIVE = {
     *("cond_or_uncond", "cond_mark", "cond_indices", "uncond_indices", "uuids"),
     *("sigmas", "sample_sigmas", "sampling_sigmas"),
-    *("original_shape", "transformer_index", "block", "block_index"),
+    *("original_shape", "transformer_index", "block", "block_index", "n_heads", "dim_head"),
 }
+_NESTED = ("patches", "patches_replace")  # These hold their patches by the name of the place.
 _OWN_CODE = ("modules", "modules_forge", "backend", "ldm_patched", "packages_3rdparty")
 _UNMERGED = ("forge_online_loras", "weight_function", "bias_function", "scale_weight")
+# The page's names for the built-in features that patch a UNet, by a word in the path of their code.
+_TITLES = {
+    "kohya_hrfix": "Kohya HRFix",
+    "model_downscale": "Kohya HRFix",
+    "_sag": "Self-attention guidance",
+    "perturbed": "Perturbed-attention guidance",
+    "stylealign": "StyleAlign",
+    "preprocessor_reference": "Reference-only",
+    "preprocessor_tile": "Tile colour fix",
+    "lllite": "LLLite",
+    "ipadapter": "IP-Adapter",
+    "freeu": "FreeU",
+    "freelunch": "FreeU",
+    "hypertile": "Hypertile",
+    "tomesd": "Token merging",
+    "fooocus_inpaint": "Fooocus inpaint",
+}
 
 
 def _is_scale(name: str) -> bool:
@@ -45,7 +65,7 @@ def _objection(module: Module) -> str | None:
     if not is_matrix and any(_derivation(module, leaf) for leaf in ("weight", "bias")):
         return "a LoRA that is not merged into its weights"  # whether a norm applies one depends on the host
     if "ToMe" in type(module).__name__:
-        return "token merging"
+        return "Token merging"
     return None
 
 
@@ -85,7 +105,13 @@ class Forge(Adapter):
         trust = Trust([root / folder for folder in _OWN_CODE], extensions)
         self._built_in = Trust([root / folder for folder in (*_OWN_CODE, "extensions-builtin")])
         self.rules = Rules(
-            trust, _objection, _UNMERGED, held_code=_weight_functions, aside=_is_scale, derivation=_derivation
+            trust,
+            _objection,
+            _UNMERGED,
+            held_code=_weight_functions,
+            aside=_is_scale,
+            derivation=_derivation,
+            features=_TITLES.values(),
         )
 
     def denoiser(self) -> Module | None:
@@ -109,6 +135,7 @@ class _Translator(DenoiserTranslator):
     def __init__(self, module: Module, model: Model, rules: Rules, built_in: Trust) -> None:
         super().__init__(module, model, rules)
         self._built_in, self._images = built_in, forge_patches.ImagePrompts()
+        self.parts = _Parts(rules, denoiser_arguments)
 
     def controlnets(self) -> list[ControlNetTranslator]:
         unit, models = getattr(_patcher(), "controlnet_linked_list", None), []
@@ -128,16 +155,17 @@ class _Translator(DenoiserTranslator):
         unknown = {
             **patches,
             **{f"a replacement of {name}": value for name, value in replaced.items()},
-            **{
-                key: value for key, value in options.items() if key not in (*_DESCRIPTIVE, "patches", "patches_replace")
-            },
+            **{key: value for key, value in options.items() if key not in (*_DESCRIPTIVE, *_NESTED)},
             **{
                 key: value
                 for key, value in extras.items()
                 if key not in ("transformer_options", "control", "control_model")
             },
         }
-        return Reason(Why.FEATURE, f"It has {name}.") if (name := first_used(unknown)) else None
+        if first_used(unknown) is None:
+            return None
+        titles = dict.fromkeys(filter(None, map(self._title_of, _callables(unknown))))
+        return using(", ".join(titles)) if titles else Reason(Why.FEATURE, "It has an option that we do not know.")
 
     def add_features(self, additions: Additions, network: Network, given: Given) -> None:
         options, architecture = given.get("transformer_options", {}), network.architecture
@@ -146,13 +174,38 @@ class _Translator(DenoiserTranslator):
             additions.add_freeu(forge_patches.freeu_strengths(architecture, patch, options))
         additions.add_image_prompts(self._images.packed(architecture, given["x"], options))
 
-    def weights_mark(self, device: torch.device) -> object:
+    def weights_mark(self) -> object:
         """LoRAs are merged before a pass begins. Neo's fast refiner overwrites the weights within one."""
         return getattr(sd_samplers_common, "ORIGINAL_CHECKPOINT", None), getattr(_patcher(), "patches_uuid", None)
+
+    def _title_of(self, patch: Any) -> str:
+        author, trust = author_of(patch), self.rules.trust
+        if self._built_in.owner(author) is not Owner.HOST:
+            return trust.extension_of(author) or trust.culprit(author)
+        path = "/".join(Path(file_of(author)).parts[-3:]).lower()
+        return next((title for word, title in _TITLES.items() if word in path), Path(path).stem)
 
     def _is_built_in(self, function: Any) -> bool:
         """Such a feature is read by running it on probes, so its code need only be the host's."""
         return isinstance(function, FunctionType) and self._built_in.owner(function) is Owner.HOST
+
+
+class _Parts(UNetParts):
+    def is_idle(self, name: str, value: Any, names: Collection[str]) -> bool:
+        """A patch in transformer_options acts only in the parts whose code looks it up."""
+        if name != "transformer_options" or not isinstance(value, dict):
+            return super().is_idle(name, value, names)
+        nested = [value.get(kind) or {} for kind in _NESTED]
+        options = {key: each for key, each in value.items() if key not in _DESCRIPTIVE and key not in _NESTED}
+        return not any(first_used({key: each[key] for key in each if key in names}) for each in (options, *nested))
+
+
+def _callables(value: Any) -> Iterator[Any]:
+    if isinstance(value, dict | list | tuple):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _callables(each)
+    elif callable(value):
+        yield value
 
 
 def _patcher() -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,11 +19,10 @@ from ..swap.network import Network
 from ..swap.reasons import Reason, Refused, unusable
 from ..swap.translator import Arguments, Change, Forward, Run, Translator
 from ..swap.watch import Rules
+from .parts import Given, UNetParts
 
 _DENOISER_ARGUMENTS = ("x", "timesteps", "context", "y", "control", "transformer_options")
 _CONTROLNET_ARGUMENTS = ("x", "hint", "timesteps", "context", "y")
-
-Given = dict[str, Any]  # a call's arguments, by name
 
 
 class Adapter(ABC):
@@ -56,6 +56,7 @@ class DenoiserTranslator(Translator):
 
     def __init__(self, module: Module, model: Model, rules: Rules) -> None:
         super().__init__(module, model, rules)
+        self.parts = UNetParts(rules, denoiser_arguments)
         self._marks: list[object] = []  # the last call's, once there has been one
 
     def controlnets(self) -> list[ControlNetTranslator]:
@@ -66,30 +67,38 @@ class DenoiserTranslator(Translator):
         """What the engine would ignore in the host's state, or in a call's arguments beyond its tensors."""
         return None
 
-    def weights_mark(self, device: torch.device) -> object:
-        """Makes the weights those that PyTorch would compute with. The mark changes when the host rewrites them."""
-        return None
+    def settle_weights(self, device: torch.device) -> None:
+        """Makes the weights those that PyTorch would compute with."""
 
     def add_features(self, additions: Additions, network: Network, given: Given) -> None:
         """Raises `Refused` for one that the engine cannot take."""
 
     def begin_call(self, arguments: Arguments) -> Change:
-        given = denoiser_arguments(arguments)
-        if reason := self.obstacle(
-            {name: value for name, value in given.items() if name not in _DENOISER_ARGUMENTS[:4]}
-        ):
-            raise Refused(reason)
-        earlier, self._marks = self._marks, [self.weights_mark(given["x"].device)]
+        earlier, self._marks = self._marks, [self.weights_mark()]
         return Change.WEIGHTS if earlier and earlier != self._marks else Change.NONE
+
+    def prepare(self, arguments: Arguments) -> None:
+        given = denoiser_arguments(arguments)
+        if reason := self.obstacle({name: given[name] for name in given if name not in _DENOISER_ARGUMENTS[:4]}):
+            raise Refused(reason)
+        self.settle_weights(given["x"].device)
+
+    def repeatable(self, forward: Forward, arguments: Arguments) -> Callable[[], Any]:
+        """The UNet uses the lists of a ControlNet's residuals up."""
+        control = denoiser_arguments(arguments).get("control")
+
+        def fresh(value: Any) -> Any:
+            is_control = value is control and isinstance(control, dict)
+            return {place: list(residuals) for place, residuals in value.items()} if is_control else value
+
+        return lambda: forward(*map(fresh, arguments.args), **{k: fresh(v) for k, v in arguments.kwargs.items()})
 
     def call(self, network: Network, forward: Forward, arguments: Arguments, run: Run) -> Any:
         given = denoiser_arguments(arguments)
 
         def on_pytorch(inputs: Inputs) -> Tensor:
             rest = {name: value for name, value in given.items() if name not in ("x", "timesteps")}
-            if rest.get("control"):  # the UNet uses its lists up
-                rest["control"] = {place: list(residuals) for place, residuals in rest["control"].items()}
-            return forward(inputs[SAMPLE], inputs[TIMESTEPS], **rest)
+            return self.repeatable(forward, Arguments((inputs[SAMPLE], inputs[TIMESTEPS]), rest))()
 
         inputs, additions = _inputs(given, given.get("y")), Additions(network.architecture)
         self.add_features(additions, network, given)
@@ -99,9 +108,10 @@ class DenoiserTranslator(Translator):
 class ControlNetTranslator(Translator):
     def __init__(self, module: Module, rules: Rules) -> None:
         super().__init__(module, CONTROLNET, rules)
+        self.parts = UNetParts(rules, _controlnet_arguments)
 
     def call(self, network: Network, forward: Forward, arguments: Arguments, run: Run) -> Any:
-        given = dict(zip(_CONTROLNET_ARGUMENTS, arguments.args, strict=False), **arguments.kwargs)
+        given = _controlnet_arguments(arguments)
         by_place = "out_middle" in type(self.module).forward.__code__.co_varnames  # reForge's answers with a dictionary
 
         def on_pytorch(inputs: Inputs) -> list[Tensor]:
@@ -119,6 +129,10 @@ class ControlNetTranslator(Translator):
 
 def denoiser_arguments(arguments: Arguments) -> Given:
     return dict(zip(_DENOISER_ARGUMENTS, arguments.args, strict=False), **arguments.kwargs)
+
+
+def _controlnet_arguments(arguments: Arguments) -> Given:
+    return dict(zip(_CONTROLNET_ARGUMENTS, arguments.args, strict=False), **arguments.kwargs)
 
 
 def _inputs(given: Given, y: Tensor | None) -> dict[str, Tensor]:

@@ -24,7 +24,7 @@ from ..swap.network import Network
 from ..swap.reasons import unusable
 from ..swap.stamp import Stamp
 from ..swap.translator import Run
-from .ldm import Given
+from .parts import Given
 
 CONTROLNET_MODULE = "scripts.cldm"  # it defines the network, which A1111 itself lacks
 

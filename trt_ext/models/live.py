@@ -31,6 +31,11 @@ class Live(Generic[AnyDesign]):
         return self.names[key].rpartition(".")[0]
 
 
+def plain_name(name: str) -> str:
+    """A weight's name as it is before peft wraps its layer for a LoRA."""
+    return name.replace(".base_layer.", ".")
+
+
 class Expected(NamedTuple):
     """The values that the graph assumes for the attributes of one module."""
 
@@ -52,8 +57,8 @@ def convolutions(
     live: Live[Any], shapes: Mapping[str, Any], halving: tuple[str, ...] = (), pads_halving: bool = True
 ) -> Iterator[Expected]:
     """A convolution whose key ends with one of `halving` has a stride of 2."""
-    for key, (_, shape) in shapes.items():
-        if len(shape) == 4:
+    for key in live.names:
+        if len(shape := shapes[key].shape) == 4:
             halves = key.endswith(halving)
             padding = shape[-1] // 2 if pads_halving or not halves else 0
             sizes = {"padding": padding, "dilation": 1, "stride": 1 + halves}

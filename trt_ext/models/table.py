@@ -12,8 +12,10 @@ from . import controlnet, upscaler, vae
 from .architecture import Design
 from .interface import Interface, Writer, interface
 from .live import Aside, Expected, Live
+from .parts import Part
 from .unet import live as unet_live
 from .unet.graph import deep_features_join, unet_graph
+from .unet.parts import parts_of
 
 # It is part of an engine's id. Raise it with a change of the graphs that should replace the engines that users have.
 REVISION = 2
@@ -25,6 +27,13 @@ class Axis(NamedTuple):
     input: str
     dim: int
     unit: int = 1  # the size is this many elements each; 8 for the pixels of a picture
+
+
+class Division(NamedTuple):
+    """How a network falls into parts, for running block by block."""
+
+    parts: Callable[[Live[Any]], list[Part]]
+    recognise: Callable[[Part, Any, Any, Aside], Live[Any]]  # gets the design and the part's module
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +59,7 @@ class Model:
     steers: bool = False  # its result is an input of the denoiser
     has_fp8: bool = False
     deep_features_join: Callable[[Any], str] | None = None  # for step caching; see `engines/shallow.py`
+    division: Division | None = None
 
 
 def _map_axes(unit: int) -> dict[str, Axis]:
@@ -72,6 +82,7 @@ UNET = Model(
     is_sampled=True,
     has_fp8=True,
     deep_features_join=deep_features_join,
+    division=Division(parts_of, unet_live.recognise_part),
 )
 CONTROLNET = replace(
     UNET,

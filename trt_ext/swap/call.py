@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from operator import is_
@@ -46,9 +46,11 @@ class Call:
     @cached_property
     def dtype(self) -> torch.dtype:
         """The type in which PyTorch would compute, and so that of its result."""
-        if not (self.inputs[SAMPLE].is_cuda and torch.is_autocast_enabled()):
-            return self.inputs[SAMPLE].dtype
-        return torch.get_autocast_dtype("cuda") if torch.__version__ >= "2.4" else torch.get_autocast_gpu_dtype()
+        return _computing_type(self.inputs[SAMPLE])
+
+    def computes_like(self, tensor: Tensor) -> bool:
+        """Whether PyTorch would now work on this tensor in the call's type, and on its device."""
+        return (tensor.device, _computing_type(tensor)) == (self.device, self.dtype)
 
     @property
     def precision(self) -> str:
@@ -103,6 +105,25 @@ class Call:
             if inputs[name].shape != sizes:
                 raise unusable(f"{name} of shape {tuple(self.inputs[name].shape)}, where {sizes} is usual")
         return self if all(map(is_, inputs.values(), self.inputs.values())) else replace(self, inputs=inputs)
+
+
+def _computing_type(tensor: Tensor) -> torch.dtype:
+    if not (tensor.is_cuda and torch.is_autocast_enabled()):
+        return tensor.dtype
+    return torch.get_autocast_dtype("cuda") if torch.__version__ >= "2.4" else torch.get_autocast_gpu_dtype()
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    """Those within any lists, tuples and dictionaries."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(each)
+
+
+def needs_gradients(value: Any) -> bool:
+    return any(tensor.requires_grad for tensor in tensors_in(value))
 
 
 def denoiser_inputs(sample: Any, timesteps: Any, prompt: Any, y: Tensor | None) -> dict[str, Tensor]:

@@ -19,7 +19,7 @@ from .comparison import Run, compare, race, telling
 from .reasons import Reason, Refused, Why
 from .verdicts import Verdict
 
-_LOSS_SECONDS = 1800
+LOSS_SECONDS = 1800
 
 
 @dataclass
@@ -28,8 +28,10 @@ class Comparisons:
 
     passed: set[object] = field(default_factory=set)
     failed: dict[tuple[object, object], Reason] = field(default_factory=dict)
-    precise: set[tuple[Entry, str]] = field(default_factory=set)  # the checkpoints that needed precise kernels
+    precise: set[object] = field(default_factory=set)  # the weights that needed precise kernels
     losses: dict[object, tuple[Speed, float]] = field(default_factory=dict)  # with the time until which each holds
+    doubted: set[object] = field(default_factory=set)  # the parts' weights that have failed at some size
+    part_races: dict[object, tuple[Reason | None, float]] = field(default_factory=dict)  # likewise, None for a win
     count: int = 0
 
 
@@ -85,7 +87,7 @@ class Check:
 
     def _compare(self, entry: Entry, speed: Speed | None, call: Call) -> Speed:
         engine = self._runner_of(entry)
-        comparison = compare(engine, call, self.is_precise(entry))
+        comparison = compare(engine, call, self.is_precise(entry), call.model.replays)
         self._done.count += 1
         if call is self._call:
             self._results |= {entry: comparison.on_engine, None: comparison.on_pytorch}
@@ -103,7 +105,7 @@ class Check:
         self._done.passed.update((*self._keys(entry), self._keys(entry)))
         if self.has_timed:
             has_lost = speed.engine_ms >= speed.pytorch_ms
-            self._done.losses[self._race_of(entry)] = speed, time.monotonic() + _LOSS_SECONDS * has_lost
+            self._done.losses[self._race_of(entry)] = speed, time.monotonic() + LOSS_SECONDS * has_lost
         return speed
 
     def _race_of(self, entry: Entry) -> object:

@@ -23,7 +23,7 @@ from .deep_features import shallow_step
 from .fp8 import Calibrations
 from .reasons import Reason, Refused, Why
 from .state import PassState
-from .weights import is_tight, room_for
+from .weights import room_for
 
 _KEPT_ENGINES = 16  # each combination of features has one
 
@@ -45,7 +45,7 @@ class Execution:
         self.weights_for(entry, state, call)  # a refusal must come before the engine is loaded
         state.weights.follow_all(call.network)
         key, outputs = (entry, call.shape), partial(self._outputs, entry, state, call, kernels)
-        program, join = self._engine(entry, call.device).program, call.model.deep_features_join(call.design)
+        program, join = self.engine(entry, call.device).program, call.model.deep_features_join(call.design)
         parts, conditions = self._parts.get(key) or parts_of(program, join), (key, state.weights.changes)
         if (result := state.deep.reuse(call, conditions, parts, outputs)) is not None:
             return call.answer([result]), True
@@ -81,16 +81,14 @@ class Execution:
         more: dict[str, Tensor],
     ) -> list[Tensor]:
         weights = self.weights_for(entry, state, call)
-        engine = self._engine(entry, call.device)
+        engine = self.engine(entry, call.device)
         run = partial(engine.run, weights=weights, as_graph=call.model.replays, part=part, kernels=kernels)
         outputs = _run_in_parts(run, call.feed() | more, engine.program.inputs[SAMPLE].max[0])
-        if state.is_tight is None:
-            state.is_tight = is_tight(engine.device)
-        if state.is_tight:  # torch mostly gives the same block back, so the CUDA graph stays valid
+        if state.is_tight_on(engine.device):  # torch mostly gives the same block back, so the CUDA graph stays valid
             engine.release_memory()
         return outputs
 
-    def _engine(self, entry: Entry, device: torch.device) -> LoadedEngine:
+    def engine(self, entry: Entry, device: torch.device) -> LoadedEngine:
         engine = self.engines.pop(entry, None)
         if engine is None:
             if entry.fingerprint and not room_for(entry.bytes, device):

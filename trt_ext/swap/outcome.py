@@ -18,7 +18,30 @@ from .reasons import Reason, Why
 MENDED_BY_A_BUILD = (Why.NO_ENGINE, Why.NO_FEATURE_ENGINE, Why.NOT_COVERED)
 _log = logging.getLogger("trt_ext")
 
-Outcomes = Counter[Entry | Reason]  # calls, by the engine that ran them or the reason why none did
+
+class Partly(NamedTuple):
+    """A call that ran block by block."""
+
+    entry: Entry
+    percent: int  # of the work that ran on the engine, from 1 to 99
+    reason: Reason  # why the rest ran on PyTorch
+
+
+Ran = Entry | Partly | Reason  # the engine that made a call, or why PyTorch made some or all of it
+Outcomes = Counter[Ran]
+
+
+def engine_of(ran: Ran | None) -> Entry | None:
+    return ran.entry if isinstance(ran, Partly) else ran if isinstance(ran, Entry) else None
+
+
+def reason_of(ran: Ran | None) -> Reason | None:
+    return ran.reason if isinstance(ran, Partly) else ran if isinstance(ran, Reason) else None
+
+
+def share_of(ran: Ran) -> float:
+    """That of the call's work which an engine did."""
+    return ran.percent / 100 if isinstance(ran, Partly) else float(isinstance(ran, Entry))
 
 
 class Need(NamedTuple):
@@ -39,7 +62,7 @@ class Need(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    ran: Entry | Reason  # the engine, or why PyTorch made the call
+    ran: Ran
     needs: tuple[tuple[Need, Entry | Reason], ...] = ()  # with what serves each; FP8's comes before the plain one
     without_fp8: Reason | None = None  # why the call did without FP8, where that was wanted
     is_cached: bool = False  # it reused an earlier step's deep features
@@ -62,10 +85,18 @@ class Record:
     def used_fp8(self) -> bool:
         return any(isinstance(outcome, Entry) and outcome.features.fp8 for outcome in self.outcomes)
 
+    @property
+    def was_wholly_on_engines(self) -> bool:
+        return all(isinstance(outcome, Entry) for outcome in self.outcomes)
+
+    @property
+    def first_reason(self) -> Reason | None:
+        return next(filter(None, map(reason_of, self.outcomes)), None)
+
     def note(self, model: Model, outcome: Outcome) -> None:
         outcomes = self.control_outcomes if model.steers else self.outcomes
-        if isinstance(outcome.ran, Entry) and outcome.ran not in outcomes:
-            outcome.ran.mark_used()
+        if (entry := engine_of(outcome.ran)) and outcome.ran not in outcomes:
+            entry.mark_used()
         outcomes[outcome.ran] += 1
         self.cached_calls += outcome.is_cached
         self.checks += outcome.checks
@@ -88,11 +119,13 @@ class Ledger:
 
     def note(self, outcome: Outcome) -> None:
         self.last = outcome
-        self.calls[outcome.ran.id if isinstance(outcome.ran, Entry) else "pytorch"] += 1
+        self.calls[entry.id if (entry := engine_of(outcome.ran)) else "pytorch"] += 1
         if outcome.without_fp8:
             self._tell("Running without FP8.", outcome.without_fp8)
         if isinstance(outcome.ran, Reason):
             self._tell(f"Running {self.model.title} on PyTorch.", outcome.ran)
+        elif isinstance(outcome.ran, Partly):
+            self._tell(f"Running {self.model.title} block by block, and partly on PyTorch.", outcome.ran.reason)
 
     def _tell(self, what: str, reason: Reason) -> None:
         if (what, reason) not in self._told:

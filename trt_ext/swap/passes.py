@@ -13,7 +13,8 @@ import torch
 from torch.nn import Module
 
 from ..engines.toolchain import REFERENCE
-from .call import Call, Result
+from .by_parts import ByParts
+from .call import Call, Result, needs_gradients
 from .deep_features import DeepFeatures
 from .faults import OUT_OF_MEMORY
 from .hook import Hook
@@ -23,7 +24,8 @@ from .reasons import Reason, Refused, Why, unusable
 from .state import Options, PassState
 from .swap import Swap
 from .translator import Arguments, Change, Translator
-from .watch import Watch, origin_of
+from .trust import author_of
+from .watch import Watch
 from .weights import Weights
 
 # It returns once the engine is built, or with the reason why it is not.
@@ -37,6 +39,7 @@ class _Attachment:
     ledger: Ledger
     state: PassState
     hook: Hook
+    by_parts: ByParts
 
 
 class Pass:
@@ -73,12 +76,14 @@ class Pass:
         self, translator: Translator, swap: Swap, ledger: Ledger, options: Options, watch: Watch | None = None
     ) -> None:
         """Hooks the translator's module. A `watch` from an earlier pass spares an inspection."""
-        module = translator.module
-        weights = Weights(watch or translator.new_watch(), on_gpu=swap.runner != REFERENCE)
+        module, watch = translator.module, watch or translator.new_watch()
+        weights = Weights(watch, on_gpu=swap.runner != REFERENCE)
         state = PassState(options, weights, DeepFeatures(options.caching), self._failed_builds)
         with self._lock:
             hook = Hook(module, partial(self._handle, module), owner=self)
-            self._attached[module] = _Attachment(translator, swap, ledger, state, hook)
+            self._attached[module] = _Attachment(
+                translator, swap, ledger, state, hook, ByParts(translator, swap, state, watch)
+            )
 
     def detach(self, *modules: Module) -> None:
         """Unhooks these modules, or else all, and frees what was held for them."""
@@ -143,11 +148,14 @@ class Pass:
     def _call(self, attachment: _Attachment, forward: Callable[..., Any], arguments: Arguments) -> Any:
         translator, outcomes = attachment.translator, list[Outcome]()
         try:
+            if torch.is_grad_enabled() and needs_gradients([*arguments, *translator.module.parameters()]):
+                outcomes.append(Outcome(unusable("gradients to compute").reason))
+                return forward(*arguments.args, **arguments.kwargs)
             try:
                 return self._translate(attachment, forward, arguments, outcomes)
             except Refused as refusal:
                 outcomes.append(Outcome(refusal.reason))
-            return forward(*arguments.args, **arguments.kwargs)
+            return self._by_parts(attachment, arguments, translator.repeatable(forward, arguments), outcomes)
         finally:
             for outcome in outcomes:
                 self.note(attachment.ledger, outcome)
@@ -159,18 +167,20 @@ class Pass:
     ) -> Any:
         """Raises `Refused` for a call that only `forward` can make."""
         translator, state = attachment.translator, attachment.state
-        if not translator.knows_forward(forward):
-            raise Refused(Reason(Why[translator.model.reason], f"Its forward is replaced by {origin_of(forward)}."))
-        if torch.is_grad_enabled() and _needs_gradients([*arguments, *translator.module.parameters()]):
-            raise unusable("gradients to compute")
         change = translator.begin_call(arguments)
         if change in (Change.NEW_PROMPT, Change.NEW_PASS):
             state.deep.start_pass()
         if change is Change.NEW_PASS:
             state.weights.start_pass()
+            state.division = None
         elif change is Change.WEIGHTS:
             state.weights.note_change()
-        run = partial(self._run, attachment, outcomes)
+        if not translator.knows_forward(forward):
+            author, trust = author_of(forward), translator.rules.trust
+            detail = f"Its forward is replaced by {trust.culprit(author)}."
+            raise Refused(Reason(Why[translator.model.reason], detail, trust.extension_of(author)))
+        translator.prepare(arguments)
+        run = partial(self._run, attachment, arguments, outcomes)
         if (presumed := state.weights.presume()) is not None:
             try:
                 try:
@@ -186,34 +196,45 @@ class Pass:
             raise Refused(OUT_OF_MEMORY) from None
         return translator.call(network, forward, arguments, run)
 
-    def _run(self, attachment: _Attachment, outcomes: list[Outcome], call: Call) -> Result:
-        """Each missing engine is waited for once at most."""
+    def _run(self, attachment: _Attachment, arguments: Arguments, outcomes: list[Outcome], call: Call) -> Result:
         try:
             call = call.fitted()
         except Refused as refusal:
             call.network.confirm()
             outcomes.append(Outcome(refusal.reason))  # first, since PyTorch may well refuse the call too
-            return call.on_pytorch()
-        swap, state, built = attachment.swap, attachment.state, list[Need]()
+            return self._by_parts(attachment, arguments, call.on_pytorch, outcomes)
+        with self._building(attachment, attachment.state.options) as wait_for:
+            while isinstance(answer := attachment.swap.run(call, attachment.state), Need):
+                wait_for(answer, call)
+        outcomes.append(answer.outcome)
+        if answer.result is None:
+            return self._by_parts(attachment, arguments, call.on_pytorch, outcomes)
+        return answer.result
+
+    def _by_parts(
+        self, attachment: _Attachment, arguments: Arguments, forward: Callable[[], Any], outcomes: list[Outcome]
+    ) -> Any:
+        with self._building(attachment, attachment.state.options._replace(baked=False)) as wait_for:
+            return attachment.by_parts.run(arguments, forward, outcomes, wait_for)
+
+    @contextmanager
+    def _building(self, attachment: _Attachment, options: Options) -> Iterator[Callable[[Need, Call], None]]:
+        """Within it, each missing engine is waited for once at most."""
+        builds, built = attachment.state.builds, list[Need]()
+
+        def wait_for(need: Need, call: Call) -> None:
+            builds[need] = self._build(need, call, options)
+            built.append(need)
+            attachment.swap.refresh()
+
         try:
-            while isinstance(answer := swap.run(call, state), Need):
-                state.builds[answer] = self._build(answer, call, state.options)
-                built.append(answer)
-                swap.refresh()
+            yield wait_for
         finally:
             for need in built:
-                if state.builds[need] is None:  # other weights may need another baked engine
-                    del state.builds[need]
-        outcomes.append(answer.outcome)
-        return answer.result
+                if builds[need] is None:  # other weights may need another baked engine
+                    del builds[need]
 
 
 def _release(attachment: _Attachment) -> None:
     attachment.state.release()
     attachment.swap.release_memory()
-
-
-def _needs_gradients(value: Any) -> bool:
-    if isinstance(value, dict | list | tuple):
-        return any(map(_needs_gradients, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, torch.Tensor) and value.requires_grad

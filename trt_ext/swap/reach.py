@@ -10,13 +10,13 @@ from contextlib import suppress
 from functools import lru_cache, partial, partialmethod
 from itertools import chain
 from operator import attrgetter
-from types import BuiltinFunctionType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
+from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch.nn import Module
 
-from .trust import Owner, Trust
+from .trust import Owner, Trust, source_of
 
 _ENTRIES = {"forward", "__call__", "_call_impl"}
 _OPERATORS = {f"__{side}{name}__" for side in ("", "i", "r") for name in ("add", "sub", "mul", "truediv", "matmul")}
@@ -35,6 +35,7 @@ class Reach:
     def __init__(self, trust: Trust) -> None:
         self.names: set[str] = set(_ENTRIES)  # every attribute that the code may read
         self.foreign: str | None = None  # a sentence about the first code that is not trusted
+        self.extension = ""  # the one that this code belongs to
         self.code: set[object] = set()  # equal sets mean the same code with the same default arguments
         self.classes: set[type] = set()  # a method that is added to one may hide another
         self._trust = trust
@@ -83,7 +84,7 @@ class Reach:
             inner = [value.func, *value.args, *value.keywords.values()]
             self.code.add(_settings(inner))
             # The hosts give arguments of their own to a library's function, never to their own or to torch's.
-            if _settings(inner) and self._trust.owner(_source_of(value.func)) in (Owner.HOST, Owner.TORCH):
+            if _settings(inner) and self._trust.owner(source_of(value.func)) in (Owner.HOST, Owner.TORCH):
                 self._refuse(where, "a functools.partial")
         else:
             inner = list(self._judge(value, where, libraries))
@@ -92,12 +93,12 @@ class Reach:
 
     def _judge(self, value: Any, where: str, libraries: bool) -> Iterator[Any]:
         """Yields what a trusted function or callable object wraps."""
-        source = _source_of(value)
+        source = source_of(value)
         owner = self._trust.owner(source)
         self.code.add(source.__code__ if isinstance(source, FunctionType) else f"{source.__module__} {source.__name__}")
         if owner is Owner.OTHER:
             if not (libraries and self._trust.is_library(source)):
-                self._refuse(where, self._trust.culprit(source))
+                self._refuse(where, self._trust.culprit(source), self._trust.extension_of(source))
         elif isinstance(value, FunctionType):
             self._functions.append(value)
             self.code.add(
@@ -151,14 +152,9 @@ class Reach:
         if name not in holder and not isinstance(owner, type | dict):
             self._note(type(owner), name)
 
-    def _refuse(self, where: str, culprit: str) -> None:
-        self.foreign = self.foreign or f"{where} is replaced by {culprit}."
-
-
-def _source_of(value: Any) -> Any:
-    """The function or class whose file says who wrote this callable."""
-    value = getattr(value, "__func__", value) if isinstance(value, MethodType) else value
-    return value if isinstance(value, FunctionType | BuiltinFunctionType | type) else type(value)
+    def _refuse(self, where: str, culprit: str, extension: str = "") -> None:
+        if self.foreign is None:
+            self.foreign, self.extension = f"{where} is replaced by {culprit}.", extension
 
 
 def _settings(values: Iterable[Any]) -> tuple[Any, ...]:

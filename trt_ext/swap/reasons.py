@@ -36,6 +36,7 @@ class Why(Enum):
 class Reason(NamedTuple):
     why: Why
     detail: str = ""
+    culprit: str = ""  # the feature or extension behind it, as the user knows it
 
     def __str__(self) -> str:
         return f"{self.why.value} {self.detail}".strip()
@@ -62,3 +63,8 @@ def wrong_precision(precision: str, gpu_name: str) -> Reason:
 def unusable(what: str) -> Refused:
     """For a call that has `what`."""
     return Refused(Reason(Why.FEATURE, f"It has {what}."))
+
+
+def using(feature: str) -> Reason:
+    """For a feature that the user has switched on, by the name that the page gives it."""
+    return Reason(Why.FEATURE, f"It has {feature}.", feature)

@@ -34,13 +34,13 @@ def choose(entries: Sequence[Entry], call: Call, check: Check, measure_again: bo
     """`entries` fit the weights. Where none is taken, the reason is the first one's."""
     covering = [entry for entry in entries if not entry.profile.gaps(call.shape)]
     if not covering:
-        return Route(_not_covered(entries, call.shape))
+        return Route(not_covered(entries, call.shape))
     refusals: list[Reason] = []
 
     def is_slower(speed: Speed) -> bool:
         return speed.engine_ms >= speed.pytorch_ms and not options.insist
 
-    for entry in sorted(covering, key=lambda entry: _precedence(entry, options.baked)):
+    for entry in sorted(covering, key=lambda entry: precedence(entry, options.baked)):
         try:
             speed = None if measure_again else check.known_speed(entry)
             if not (speed and is_slower(speed)):
@@ -56,14 +56,14 @@ def choose(entries: Sequence[Entry], call: Call, check: Check, measure_again: bo
     return Route(refusals[0])
 
 
-def _precedence(entry: Entry, wants_baked: bool) -> tuple[object, ...]:
+def precedence(entry: Entry, wants_baked: bool) -> tuple[object, ...]:
     """Today's graph comes first. Then comes what the user has asked for: baked weights, and the narrowest ranges."""
     is_shared, (low, _, high) = entry.kind == "shared", entry.profile.corners
     spans = [most - least + 1 for least, most in zip(low, high, strict=True)]
     return wants_baked and is_shared, not entry.is_current, is_shared, math.prod(spans[:3]), spans[3]
 
 
-def _not_covered(entries: Sequence[Entry], shape: Shape) -> Reason:
+def not_covered(entries: Sequence[Entry], shape: Shape) -> Reason:
     if not entries:
         return Reason(Why.NO_ENGINE)
     nearest = min(entries, key=lambda entry: (entry.profile.has_one_size, len(entry.profile.gaps(shape))))

@@ -5,11 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
+
 from .deep_features import DeepFeatures
 from .outcome import Need
+from .part_runner import Addresses
+from .parts import Parts
 from .reasons import Reason
 from .step_caching import StepCaching
-from .weights import Weights
+from .weights import Weights, is_tight
 
 
 class Options(NamedTuple):
@@ -22,15 +26,34 @@ class Options(NamedTuple):
 
 
 @dataclass
+class Division:
+    """What a pass knows of a network that it runs block by block."""
+
+    parts: Parts | None  # None for a network of an unknown kind
+    mark: object  # the host's, for the weights that `checkpoint` tells from others
+    checkpoint: str | None = None
+    is_precise: bool = False  # The whole network needs kernels that accumulate in fp32 for these weights.
+    addresses: Addresses = field(default_factory=Addresses)
+    failure: Reason | None = None  # It holds for the rest of the pass.
+
+
+@dataclass
 class PassState:
     options: Options
     weights: Weights
     deep: DeepFeatures
     builds: dict[Need, Reason | None] = field(default_factory=dict)  # those not to wait for, with why they failed
-    is_tight: bool | None = None  # the card's free memory is asked for once a pass
+    division: Division | None = None  # It is found at the pass's first call that runs block by block.
+    _is_tight: bool | None = None
+
+    def is_tight_on(self, device: torch.device) -> bool:
+        """The card's free memory is asked for once a pass."""
+        if self._is_tight is None:
+            self._is_tight = is_tight(device)
+        return self._is_tight
 
     def release(self) -> None:
         """Frees the copies of weights, and this thread's deep features."""
         self.weights.release()
         self.deep.clear()
-        self.is_tight = None
+        self._is_tight = None

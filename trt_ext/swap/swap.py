@@ -25,16 +25,18 @@ from .execution import Execution
 from .faults import FAULTS, reason_for
 from .network import Outdated
 from .outcome import MENDED_BY_A_BUILD, Need, Outcome
+from .part_runner import PartRunner
 from .reasons import Reason, Refused, Why, wrong_precision
-from .router import Route, choose
+from .router import Route, choose, not_covered, precedence
 from .setbacks import Setbacks
+from .stamp import digest
 from .state import Options, PassState
 
 _TEMPORARY = (Why.FAILED, Why.NO_MEMORY, Why.UNCHECKED, Why.SLOWER)  # such trouble may be over by the next job
 
 
 class Answer(NamedTuple):
-    result: Result
+    result: Result | None  # None where the host must make the call
     outcome: Outcome
 
 
@@ -72,6 +74,7 @@ class Swap:
         self._entries: list[Entry] | None = None
         self._routed_over: object = None
         self._routes: dict[_Case, Route] = {}
+        self._by_parts: set[Entry] = set()  # the engines that have run block by block
         self._setbacks, self._comparisons = Setbacks(), Comparisons()
 
     @property
@@ -103,6 +106,40 @@ class Swap:
         checks = self._comparisons.count - checks_before
         return Answer(result, outcome._replace(needs=needs, without_fp8=without_fp8, checks=checks))
 
+    def part_runner(self, outline: Call, state: PassState) -> tuple[PartRunner | Reason | None, Need | None]:
+        """What runs a call's parts, or why nothing can, with the engine that they need.
+
+        The first is None where the pass waits for that engine.
+        """
+        division = state.division
+        assert division and division.parts
+        if reason := self._obstacle(outline):
+            return reason, None
+        need, device = Need(outline.design, self._toolchain, outline.shape), outline.device
+        try:
+            entry = self._for_parts(need)
+            if isinstance(entry, Reason):
+                return None if state.options.waits and need not in state.builds else state.builds.get(
+                    need
+                ) or entry, need
+            if reason := division.failure or self._setbacks.standing(entry, device):
+                return reason, need
+            self._by_parts.add(entry)
+            engine = self._execution.engine(entry, device)
+            if division.checkpoint is None:
+                division.checkpoint = digest(division.parts.weights())
+                division.is_precise = division.checkpoint in verdicts.needing_precision(entry)
+        except FAULTS as fault:
+            division.failure = reason_for(fault, device)
+            return division.failure, need
+        kernels, insists = self._kernels(state, division.is_precise), state.options.insist or self.runner == REFERENCE
+        known = self._comparisons, division.checkpoint, division.addresses
+        return PartRunner(entry, engine, kernels, *known, state.is_tight_on(device), insists), need
+
+    def note_failure(self, entry: Entry, reason: Reason, device: torch.device) -> None:
+        """After one of its parts has failed."""
+        self._setbacks.note(entry, reason, device)
+
     def refresh(self) -> None:
         """Reads the cache again at the next call, and gives engines that failed another chance."""
         self._entries = None
@@ -123,6 +160,13 @@ class Swap:
         self._execution.unload(lambda entry: True)
         self._entries, self._routes, self._setbacks = None, {}, Setbacks()
         self._comparisons = Comparisons(count=self._comparisons.count)
+
+    def _for_parts(self, need: Need) -> Entry | Reason:
+        """Only the shared engines of today's graph have slices."""
+        usable = (e for e in self._listed() if e.is_current and not e.fingerprint and e not in self.cache.damaged)
+        entries = [entry for entry in usable if entry.architecture == need.architecture.id]
+        covering = [entry for entry in entries if not entry.profile.gaps(need.shape)]
+        return min(covering, key=lambda e: precedence(e, False)) if covering else not_covered(entries, need.shape)
 
     def _execute(self, plan: _Plan, state: PassState, caches: bool) -> Answer:
         call, route = plan.call, plan.route
@@ -150,7 +194,7 @@ class Swap:
         call.network.confirm()
         if plan.result is not None and route is plan.route:
             return Answer(plan.result, Outcome(route.target))
-        return Answer(call.on_pytorch(), Outcome(route.target))
+        return Answer(None, Outcome(route.target))
 
     def _plan(self, call: Call, state: PassState) -> _Plan:
         try:
@@ -263,7 +307,7 @@ class Swap:
         if frees:
             state.release()
             self.release_memory()
-        routed = {each.target for each in self._routes.values()}
+        routed = {each.target for each in self._routes.values()} | self._by_parts
         self._execution.unload(lambda entry: entry not in routed)
         self._setbacks.note(case.need, route.target, device)
         return route

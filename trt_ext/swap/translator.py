@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
+from ..models.parts import Operands, Part
 from ..models.table import Model
-from .call import Call, Result
+from .call import Call, Inputs, Result
 from .network import Network
 from .watch import Rules, Watch, is_original
 
@@ -30,8 +33,34 @@ class Change(Enum):
     NEW_PASS = auto()  # for a host that does not say where its passes begin
 
 
+class PartCall(NamedTuple):
+    """A call of one part of a network."""
+
+    operands: Operands
+    forward: Callable[[Operands], Tensor]  # the host's own, for these operands or for other tensors
+    wrap: Callable[[Tensor], Any]  # gives a result the form in which the host's forward returns it
+
+
+class PartTranslator(ABC):
+    """What a host supplies for running a network block by block."""
+
+    rules: Rules  # Unlike the whole network's, they allow no patch that a feature's graph would compute.
+
+    @abstractmethod
+    def outline(self, arguments: Arguments) -> Inputs | None:
+        """The sample and prompt of the network's call. None where the host must run every part."""
+
+    def prepare(self, part: Part, module: Any) -> None:  # noqa: B027 (most hosts need none)
+        """It comes before the look at a part, and may raise `Refused`."""
+
+    @abstractmethod
+    def call(self, part: Part, module: Any, forward: Forward, arguments: Arguments, names: Collection[str]) -> PartCall:
+        """`names` are all that the part's code may read. Raises `Refused` where only `forward` can make the call."""
+
+
 class Translator(ABC):
     is_one_call_a_pass = False  # the memory then goes back after each call
+    parts: PartTranslator | None = None
 
     def __init__(self, module: Any, model: Model, rules: Rules) -> None:
         self.module, self.model, self.rules = module, model, rules
@@ -43,9 +72,19 @@ class Translator(ABC):
         """Whether `call` can work through this forward of the module's."""
         return is_original(self.module, "forward", forward)
 
+    def weights_mark(self) -> object:
+        """It changes when the host rewrites the weights within a pass."""
+        return None
+
     def begin_call(self, arguments: Arguments) -> Change:
-        """It comes before the look at the network, and may raise `Refused`."""
         return Change.NONE
+
+    def prepare(self, arguments: Arguments) -> None:  # noqa: B027 (most hosts need none)
+        """It comes before the look at the network, and may raise `Refused`."""
+
+    def repeatable(self, forward: Forward, arguments: Arguments) -> Callable[[], Any]:
+        """The host's own call, in a form that can be made a second time."""
+        return lambda: forward(*arguments.args, **arguments.kwargs)
 
     @abstractmethod
     def call(self, network: Network, forward: Forward, arguments: Arguments, run: Run) -> Any:

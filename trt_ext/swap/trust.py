@@ -8,9 +8,9 @@ import re
 import sys
 from collections.abc import Iterable
 from enum import Enum, auto
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
-from types import FunctionType
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -66,11 +66,14 @@ class Trust:
     def culprit(self, code: Any) -> str:
         """Names the source of foreign code as a user knows it."""
         file, package = _source(code)
-        if self._extensions and file:
-            path, folder = Path(file).absolute(), self._extensions.absolute()
-            if path.is_relative_to(folder):
-                return f"the extension {path.relative_to(folder).parts[0]}"
+        if extension := self.extension_of(code):
+            return f"the extension {extension}"
         return package or Path(file).name or "unknown code"
+
+    def extension_of(self, code: Any) -> str:
+        """The folder of the extension that it belongs to, if any."""
+        path, folder = Path(file_of(code)).absolute(), self._extensions and self._extensions.absolute()
+        return path.relative_to(folder).parts[0] if folder and path.is_relative_to(folder) else ""
 
     def _own_packages(self) -> set[str]:
         """An extension can add a module to a host's package that has no `__init__.py`."""
@@ -88,6 +91,23 @@ def places_of(*modules: str) -> list[Path]:
     """The folder of each loaded package, and the file of each loaded module."""
     loaded = filter(None, map(sys.modules.get, modules))
     return [Path(place) for module in loaded for place in getattr(module, "__path__", None) or [module.__file__]]
+
+
+def source_of(value: Any) -> Any:
+    """The function or class whose file says who wrote this callable."""
+    value = getattr(value, "__func__", value) if isinstance(value, MethodType) else value
+    return value if isinstance(value, FunctionType | BuiltinFunctionType | type) else type(value)
+
+
+def author_of(patch: Any) -> Any:
+    """As `source_of`, but through partials and torch's decorators. It serves to name a patch, not to judge one."""
+    while isinstance(patch, partial) or (_source(source_of(patch))[1] == "torch" and hasattr(patch, "__wrapped__")):
+        patch = patch.func if isinstance(patch, partial) else patch.__wrapped__
+    return source_of(patch)
+
+
+def file_of(code: Any) -> str:
+    return _source(code)[0]
 
 
 def _source(code: Any) -> tuple[str, str]:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable, Collection, Iterable
-from functools import partial
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from itertools import chain
 from operator import is_
 from typing import Any, NamedTuple
@@ -23,7 +23,7 @@ from ..models.table import Model
 from .network import Derivation, Inspection, Network
 from .reach import Reach
 from .reasons import Reason, Refused, Why
-from .trust import Owner, Trust
+from .trust import Owner, Trust, author_of
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _GLOBAL_HOOKS = (torch_modules._global_forward_hooks, torch_modules._global_forward_pre_hooks)
@@ -43,6 +43,7 @@ class Rules(NamedTuple):
     aside: Aside = lambda name: False
     derivation: Callable[[Module, str], Derivation | None] = lambda layer, leaf: None  # of its "weight" or "bias"
     trims_after_conv: bool = False  # see `Architecture`
+    features: Collection[str] = ()  # those objections that are a feature's name on the page
 
 
 class Watch:
@@ -52,17 +53,27 @@ class Watch:
     changed.
     """
 
-    def __init__(self, module: Module, model: Model, rules: Rules) -> None:
-        self._root, self._model, self._rules = module, model, rules
+    def __init__(self, module: Module, model: Model, rules: Rules, path: str = "") -> None:
+        """`path` is the module's name within its network, where it is a part of one."""
+        self.parts: dict[str, Watch] = {}  # those of the network's parts, which last as long as this one
+        self._root, self._model, self._rules, self._path = module, model, rules, path
         self._found: Inspection | Reason | None = None
+        self._patched: str | None = None  # the name of a module that was last seen with a patch
 
     @property
     def was_accepted(self) -> bool:
         """Whether the latest look found a network that an engine may stand in for."""
         return isinstance(self._found, Inspection)
 
+    @property
+    def names(self) -> Collection[str]:
+        """Every attribute and key that the code of the last accepted look may read."""
+        return self._reach.names
+
     def look(self) -> Network:
         """The network as it is now. Raises `Refused` where no engine may stand in for it."""
+        if self._patched is not None and (objection := self._standing_objection(self._patched)):
+            raise Refused(objection)
         if self._found is None or self._has_changed():
             self._found = self._inspect()
         if isinstance(self._found, Reason):
@@ -80,9 +91,13 @@ class Watch:
     def _has_changed(self) -> bool:
         return self._numbers() != self._seen_numbers or not all(map(is_, self._members(), self._seen_members))
 
-    def _numbers(self) -> list[int]:
-        """The identities are those of attributes that are tensors, which must not be kept alive."""
-        return [*map(len, self._containers), *map(id, map(dict.get, *self._tensor_places))]
+    def _numbers(self) -> list[object]:
+        """The identities are those of attributes that are tensors, which must not be kept alive.
+
+        Counting a namespace's names would miss one that has come as another has gone.
+        """
+        tensors = map(id, map(dict.get, *self._tensor_places))
+        return [*map(tuple, self._namespaces), *map(len, self._containers), *tensors]
 
     def _members(self) -> chain[object]:
         return chain(
@@ -95,19 +110,30 @@ class Watch:
         )
 
     def _inspect(self) -> Inspection | Reason:
-        self._found = None
-        named = dict(self._root.named_modules(remove_duplicate=False))
+        self._found = self._patched = None
+        named = dict(self._root.named_modules(prefix=self._path, remove_duplicate=False))
         why = Why[self._model.reason]
         try:
             self._take_snapshot(named)
         except Exception as error:  # an extension can put any object anywhere
             _log.debug("The network cannot be inspected.", exc_info=True)
             raise Refused(Reason(why, f"It cannot be inspected ({error!r}).")) from None
+        if any(_GLOBAL_HOOKS):
+            return Reason(why, "There is a hook on every module.")
+        for name, module in named.items():
+            if objection := self._objection(name, module):
+                self._patched = name
+                raise Refused(objection)
         try:
-            objection = self._first_objection(named) or self._reach.foreign
-            return Reason(why, objection) if objection else self._bind(named)
+            return Reason(why, self._reach.foreign, self._reach.extension) if self._reach.foreign else self._bind(named)
         except ModelError as error:
             return Reason(why, str(error))
+
+    def _standing_objection(self, name: str) -> Reason | None:
+        """Some extensions patch anew at each step. While one module shows that, no inspection is needed."""
+        with suppress(Exception):  # The inspection says what is wrong.
+            return self._objection(name, self._root.get_submodule(name.removeprefix(self._path).removeprefix(".")))
+        return None
 
     def _take_snapshot(self, named: dict[str, Module]) -> None:
         self._modules = list(named.values())
@@ -123,9 +149,8 @@ class Watch:
         watched = [(holder, name) for holder, name in watched if not isinstance(holder[name], torch.Tensor)]
         self._watched_in, self._watched = [holder for holder, _ in watched], [name for _, name in watched]
         values = (holder[name] for holder, name in watched)
-        self._containers: list[Any] = [*map(vars, (*self._modules, *self._reach.classes)), *self._children]
-        self._containers += self._parameters
-        self._containers += [value for value in values if isinstance(value, dict | list)]
+        self._namespaces = [*map(vars, (*self._modules, *self._reach.classes)), *self._children, *self._parameters]
+        self._containers = [value for value in values if isinstance(value, dict | list)]
         self._seen_numbers, self._seen_members = self._numbers(), list(self._members())
 
     def _follow_code(self, named: dict[str, Module]) -> Reach:
@@ -149,26 +174,28 @@ class Watch:
                     reach.follow(value, f"{path}.{name}".lstrip("."))
         return reach
 
-    def _first_objection(self, named: dict[str, Module]) -> str | None:
-        if any(_GLOBAL_HOOKS):
-            return "There is a hook on every module."
-        for name, module in named.items():
-            what = None if self._is_aside(name) else self._rules.objection(module) or self._foreign_class(module)
-            if what := what or self._patch_on(module):
-                return f"{name or 'The network'} has {what}."
-        return None
+    def _objection(self, name: str, module: Module) -> Reason | None:
+        trust, is_aside = self._rules.trust, self._is_aside(name)
+        if what := None if is_aside else self._rules.objection(module):
+            culprit = what if what in self._rules.features else ""
+        elif not is_aside and self._is_foreign(kind := type(module)):
+            what, culprit = f"the class {kind.__name__} from {trust.culprit(kind)}", trust.extension_of(kind)
+        elif patch := self._patch_on(module):
+            slot, author = patch[0], author_of(patch[1])
+            what = f"{'a hook from' if slot == 'hook' else f'its {slot} replaced by'} {trust.culprit(author)}"
+            culprit = trust.extension_of(author)
+        else:
+            return None
+        return Reason(Why[self._model.reason], f"{name or 'The network'} has {what}.", culprit)
 
     def _is_aside(self, name: str) -> object:
         return self._model.aside(name) or self._rules.aside(name)
 
-    def _foreign_class(self, module: Module) -> str | None:
-        kind, trust = type(module), self._rules.trust
-        owner = trust.owner(kind)
-        if owner is Owner.HOST or (owner is Owner.TORCH and kind.__name__ in self._model.layers):
-            return None
-        return f"the class {kind.__name__} from {trust.culprit(kind)}"
+    def _is_foreign(self, kind: type) -> bool:
+        owner = self._rules.trust.owner(kind)
+        return not (owner is Owner.HOST or (owner is Owner.TORCH and kind.__name__ in self._model.layers))
 
-    def _patch_on(self, module: Module) -> str | None:
+    def _patch_on(self, module: Module) -> tuple[str, Any] | None:
         patches = [(name, vars(module)[name]) for name in sorted(_overrides(module))]
         if module is self._root:  # its hooks run around the call, and its forward is the pass's
             patches = [(name, function) for name, function in patches if name != "forward"]
@@ -176,13 +203,12 @@ class Watch:
             patches += [("hook", hook) for kind in _HOOKS for hook in getattr(module, kind).values()]
         for name, function in patches:
             if not (is_original(module, name, function) or self._rules.harmless(module, name, function)):
-                origin = origin_of(function)
-                return f"a hook from {origin}" if name == "hook" else f"its {name} replaced by {origin}"
+                return name, function
         return None
 
     def _bind(self, named: dict[str, Module]) -> Inspection:
         """Raises `ModelError`."""
-        live = self._model.recognise(self._root, self._is_aside)
+        live = self._recognise()
         for expected in self._model.expected(live, {name: m for name, m in named.items() if not self._is_aside(name)}):
             _require(expected, named[expected.module])
         places = [name.rpartition(".") for name in live.names.values()]
@@ -196,13 +222,11 @@ class Watch:
         blocks = {key: named[name] for key, name in live.blocks.items()}
         return Inspection(self._model, self._design(live, named), derivations, blocks, self._revision())
 
+    def _recognise(self) -> Live[Any]:
+        return self._model.recognise(self._root, self._is_aside)
+
     def _design(self, live: Live[Any], named: dict[str, Module]) -> Any:
-        layers = (named[live.layer_name(key)] for key in live.names)
-        paddings = {str(each.padding_mode) for each in layers if _pads(each)}
-        if paddings not in ({"zeros"}, {"circular"}):
-            raise ModelError(f"Its convolutions pad with {' and '.join(sorted(paddings))}.")
-        design = trimming_after_conv(live.architecture) if self._rules.trims_after_conv else live.architecture
-        return with_features(design, Features(circular="circular" in paddings))
+        return design_of(live, named, self._rules)
 
     def _revision(self) -> int:
         """A setting that no rule knows still leads to another comparison with PyTorch."""
@@ -217,6 +241,20 @@ class Watch:
                 raise Refused(Reason(Why[self._model.reason], f"It runs under the mode {type(mode).__name__}."))
 
 
+def design_of(live: Live[Any], named: Mapping[str, Module], rules: Rules) -> Any:
+    """The architecture as this host computes it. Raises `ModelError`."""
+    paddings = paddings_of(live, named)
+    if paddings not in ({"zeros"}, {"circular"}):
+        raise ModelError(f"Its convolutions pad with {' and '.join(sorted(paddings))}.")
+    design = trimming_after_conv(live.architecture) if rules.trims_after_conv else live.architecture
+    return with_features(design, Features(circular="circular" in paddings))
+
+
+def paddings_of(live: Live[Any], named: Mapping[str, Module]) -> set[str]:
+    layers = (named[live.layer_name(key)] for key in live.names)
+    return {str(each.padding_mode) for each in layers if isinstance(each, torch.nn.Conv2d) and each.kernel_size[0] > 1}
+
+
 def _require(expected: Expected, module: Module) -> None:
     """Raises `ModelError` for a setting that the graph does not have."""
     if expected.kind and all(kind.__name__ != expected.kind for kind in type(module).__mro__):
@@ -228,21 +266,9 @@ def _require(expected: Expected, module: Module) -> None:
             raise ModelError(f"{expected.module or 'The network'} has {name} = {actual}, where {usual} is usual.")
 
 
-def _pads(layer: Module) -> bool:
-    return isinstance(layer, torch.nn.Conv2d) and layer.kernel_size[0] > 1
-
-
 def _overrides(module: Module) -> set[str]:
     """The methods of its class that this one module has replaced."""
     return {name for name, value in vars(module).items() if callable(value) and hasattr(type(module), name)}
-
-
-def origin_of(function: Any) -> str:
-    """The module whose code it is. A wrapper takes on the `__module__` of what it wraps, so that would mislead."""
-    while isinstance(function, partial):
-        function = function.func
-    names = getattr(function, "__globals__", {})
-    return names.get("__name__") or getattr(function, "__module__", None) or type(function).__name__
 
 
 def is_original(module: Module, name: str, function: Any) -> bool:

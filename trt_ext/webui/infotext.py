@@ -112,7 +112,7 @@ class Infotext:
     def _would_repeat(self, stage: str, caching: StepCaching) -> bool:
         """Whether the stage ran wholly on engines with these values, so that only its steps kept it from caching."""
         return all(
-            each.ran and each.caching == caching and not any(isinstance(o, Reason) for o in each.ran.outcomes)
+            each.ran and each.caching == caching and each.ran.was_wholly_on_engines
             for each in self._passes
             if each.part == stage
         )

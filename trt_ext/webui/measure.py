@@ -37,7 +37,13 @@ class _Made(NamedTuple):
 
     @property
     def fallback(self) -> Reason | None:
-        return next((outcome for ran in self.passes for outcome in ran.outcomes if isinstance(outcome, Reason)), None)
+        return next(filter(None, (ran.first_reason for ran in self.passes)), None)
+
+    @property
+    def reached_engines(self) -> bool:
+        """Whether each call of the UNet ran on one, whole or block by block."""
+        outcomes = [outcome for ran in self.passes for outcome in ran.outcomes]
+        return bool(outcomes) and not any(isinstance(outcome, Reason) for outcome in outcomes)
 
     def run(self) -> Run:
         self.picture.save(file := io.BytesIO(), "PNG")
@@ -72,7 +78,7 @@ def measure(extension: Extension, request: MeasureRequest, task: Task) -> Measur
         request=request,
         pytorch=pytorch_run,
         engine=engine_run,
-        speedup=pytorch.seconds / engine.seconds if is_steady and "PyTorch" not in engine_run.runner else None,
+        speedup=pytorch.seconds / engine.seconds if is_steady and engine.reached_engines else None,
         reason=reason.why.value if reason else "" if is_steady else DISTURBED,
         detail=reason.detail if reason else "",
         fp8_reason=without_fp8.why.value if without_fp8 else "",

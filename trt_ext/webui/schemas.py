@@ -232,6 +232,8 @@ class Status(BaseModel):
     runner: str = "PyTorch"
     reason: str = ""
     detail: str = ""
+    culprits: list[str] = []  # the features and extensions that kept some of the latest job on PyTorch
+    share: float | None = None  # of the work in the latest job's UNet calls that engines did, from 0 to 1
     engines: list[str] = []  # that ran in the latest job
     missed: Ranges | None = None  # a size of the latest job that no engine covers
     checkpoint: CheckpointName | None = None

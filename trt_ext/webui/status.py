@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..engines.cache import Entry
 from ..engines.profile import Profile
 from ..errors import ModelError
-from ..swap.outcome import MENDED_BY_A_BUILD, Need
+from ..swap.outcome import MENDED_BY_A_BUILD, Need, engine_of, reason_of, share_of
 from ..swap.reasons import Reason, Why
 from . import units
 from .catalogue import Listed
@@ -31,8 +31,8 @@ class Observer:
         job, entries = self._job_of(checkpoint), self._library.entries()
         passes = job.passes
         outcomes = dict.fromkeys(outcome for ran in passes for outcome in (*ran.outcomes, *ran.control_outcomes))
-        engines = [o for o in outcomes if isinstance(o, Entry) and o in entries]
-        fallbacks = [o for o in outcomes if isinstance(o, Reason)]
+        engines = [entry for entry in dict.fromkeys(map(engine_of, outcomes)) if entry and entry in entries]
+        fallbacks = list(filter(None, map(reason_of, outcomes)))
         uncovered = self._uncovered(checkpoint)
         reasons = [reason for need, reason in uncovered if not need.architecture.features.fp8]
         reasons += [reason for reason in fallbacks if reason.why not in MENDED_BY_A_BUILD]
@@ -48,12 +48,14 @@ class Observer:
         if engines:
             status.state = "mixed" if reasons or job.had_pass_switched_off else "engine"
             status.runner = engines[-1].toolchain.label
+            status.share = None if job.had_pass_switched_off else _share(job)
         elif unsupported or self._foreseen(checkpoint, entries, False).state == "unsupported":
             status.state = "unsupported"
         if status.state == "engine" and job.gains and all(gain.is_whole for gain in job.gains):
             status.gain.speedup = sum(gain.pytorch_ms for gain in job.gains) / sum(gain.engine_ms for gain in job.gains)
         if reasons:
             status.reason, status.detail = reasons[0].why.value, reasons[0].detail
+            status.culprits = list(dict.fromkeys(reason.culprit for reason in reasons if reason.culprit))
         elif job.had_pass_switched_off:
             status.reason = SWITCHED_OFF
         if uncovered and (shape := uncovered[0][0].shape).is_within_limits:
@@ -96,6 +98,12 @@ class Observer:
         if fp8.used or [] in purposes:
             return Status(state="ready", runner=toolchain.label, fp8=fp8)
         return Status(state="pytorch", reason=Why.NO_ENGINE.value, fp8=fp8)
+
+
+def _share(job: LatestJob) -> float:
+    """The mean over the denoiser's calls."""
+    calls = [pair for ran in job.passes for pair in list(ran.outcomes.items())]
+    return sum(share_of(ran) * count for ran, count in calls) / max(sum(count for _, count in calls), 1)
 
 
 def _fp8_info(used: bool, without: Reason | None) -> Fp8Info:

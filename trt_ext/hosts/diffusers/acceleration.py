@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from ...engines.cache import EngineCache, Entry
+from ...engines.cache import EngineCache
 from ...engines.torch_kernels import HostAttention, xformers_attention
 from ...errors import SettingError
 from ...models.table import VAE_DECODER, VAE_ENCODER, Model
 from ...swap.hook import hook_on
-from ...swap.outcome import Ledger
+from ...swap.outcome import Ledger, Ran, engine_of, reason_of, share_of
 from ...swap.passes import Pass
 from ...swap.reasons import Reason, Why
 from ...swap.state import Options
@@ -37,7 +37,7 @@ class Accelerated:
         """`in_use` tells whether the pipeline still has the module."""
         self._module, self._pass, self._swap, self._in_use = translator.module, owner, swap, in_use
         self._ledger = Ledger(translator.model)
-        self._final: list[Entry | Reason | None] = []
+        self._final: list[Ran | None] = []
 
     @property
     def engine_calls(self) -> int:
@@ -49,21 +49,26 @@ class Accelerated:
 
     @property
     def runner(self) -> str | None:
-        """What ran the latest call: "tensorrt", "onnxruntime" or "pytorch"."""
+        """What ran the latest call, or its `share`: "tensorrt", "onnxruntime" or "pytorch"."""
         ran = self._ran()
-        return ran.toolchain.runner if isinstance(ran, Entry) else ran and "pytorch"
+        return entry.toolchain.runner if (entry := engine_of(ran)) else "pytorch" if ran else None
 
     @property
     def engine(self) -> str | None:
         """The id of the engine that ran the latest call, if one did."""
-        return ran.id if isinstance(ran := self._ran(), Entry) else None
+        return entry.id if (entry := engine_of(self._ran())) else None
+
+    @property
+    def share(self) -> float:
+        """How much of the latest call's work an engine did, from 0 to 1."""
+        return share_of(ran) if (ran := self._ran()) else 0.0
 
     @property
     def reason(self) -> str | None:
-        """Why the latest call ran on PyTorch, if it did, or why calls no longer reach the engine."""
-        return str(ran) if isinstance(ran := self._ran(), Reason) else None
+        """Why some or all of the latest call ran on PyTorch, or why calls no longer reach the engine."""
+        return str(reason) if (reason := reason_of(self._ran())) else None
 
-    def _ran(self) -> Entry | Reason | None:
+    def _ran(self) -> Ran | None:
         if self._final:
             return self._final[0]
         if bypass := self._bypass():

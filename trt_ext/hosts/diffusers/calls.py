@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -24,13 +22,12 @@ from ...swap.network import Network
 from ...swap.reasons import unusable
 from ...swap.stamp import Stamp
 from ...swap.translator import Arguments, Change, Forward, Run, Translator
-from .rules import IMAGE_ATTENTION, PERTURBED_ATTENTION, rules_for
+from ..parts import Given, UNetParts, parameters_of
+from .rules import IMAGE_ATTENTION, PERTURBED_ATTENTION, rules_for, rules_for_parts
 
 _USUAL = ("sample", "timestep", "encoder_hidden_states", "added_cond_kwargs", "return_dict")
 _SKIPS, _MIDDLE = "down_block_additional_residuals", "mid_block_additional_residual"
 _ADAPTER, _GUIDANCE = "down_intrablock_additional_residuals", "timestep_cond"
-
-_Given = dict[str, Any]  # a call's arguments, by name
 
 
 class _Processors(NamedTuple):
@@ -65,10 +62,24 @@ class _LastCall(threading.local):
     timestep: Any = -math.inf
 
 
+class _Parts(UNetParts):
+    def is_idle(self, name: str, value: Any, names: Collection[str]) -> bool:
+        return name == "return_dict" or super().is_idle(name, value, names)
+
+    def wrap(self, module: Any, given: Given) -> Callable[[Tensor], Any]:
+        """Of the parts, only a transformer wraps its result."""
+        if "return_dict" not in parameters_of(type(module).forward):
+            return super().wrap(module, given)
+        if not given.get("return_dict", True):
+            return lambda result: (result,)
+        return sys.modules[type(module).__module__].Transformer2DModelOutput
+
+
 class _DenoiserTranslator(Translator):
     def __init__(self, module: Any, model: Model) -> None:
         self._lora_scale, self._last = [1.0], _LastCall()
         super().__init__(module, model, rules_for(self._lora_scale))
+        self.parts = _Parts(rules_for_parts(), self._given)
 
     def begin_call(self, arguments: Arguments) -> Change:
         """A pipeline keeps one prompt tensor for a pass, and its timesteps fall."""
@@ -87,8 +98,8 @@ class _DenoiserTranslator(Translator):
     def forget(self) -> None:
         """Drops what was worked out for the last pass."""
 
-    def _given(self, arguments: Arguments) -> _Given:
-        names = _parameters(type(self.module).forward)
+    def _given(self, arguments: Arguments) -> Given:
+        names = parameters_of(type(self.module).forward)
         return dict(zip(names, arguments.args, strict=False), **arguments.kwargs)
 
 
@@ -104,8 +115,7 @@ class UNetTranslator(_DenoiserTranslator):
         given = self._given(arguments)
 
         def on_pytorch(inputs: Inputs) -> Tensor:
-            used_up = {_ADAPTER: list(given[_ADAPTER])} if given.get(_ADAPTER) else {}
-            return forward(**given | used_up | _replaced(inputs))[0]
+            return self.repeatable(forward, Arguments((), given | _replaced(inputs)))()[0]
 
         inputs = _inputs(self.module, given, (_SKIPS, _MIDDLE, _ADAPTER, _GUIDANCE), ("image_embeds",))
         inputs |= _guidance(network.architecture, given)
@@ -120,10 +130,16 @@ class UNetTranslator(_DenoiserTranslator):
         result = run(Call(network, additions.architecture, inputs | additions.tensors, on_pytorch))
         return UNet2DConditionOutput(sample=result) if given.get("return_dict", True) else (result,)
 
+    def repeatable(self, forward: Forward, arguments: Arguments) -> Callable[[], Any]:
+        """The UNet uses the list of a T2I-Adapter's residuals up."""
+        if not isinstance(adapter := arguments.kwargs.get(_ADAPTER), list):
+            return super().repeatable(forward, arguments)
+        return lambda: forward(*arguments.args, **arguments.kwargs | {_ADAPTER: list(adapter)})
+
     def forget(self) -> None:
         self._images = None
 
-    def _add_residuals(self, additions: Additions, given: _Given) -> None:
+    def _add_residuals(self, additions: Additions, given: Given) -> None:
         skips, middle, adapter = given.get(_SKIPS), given.get(_MIDDLE), list(given.get(_ADAPTER) or ())
         if (skips is None) != (middle is None) or (
             skips is not None and len(skips) != len(additions.architecture.skips)
@@ -187,7 +203,7 @@ class ControlNetTranslator(_DenoiserTranslator):
             inputs[GUIDE] = self.module.controlnet_cond_embedding(hint)
         return self._answer(run(Call(network, network.architecture, inputs, on_pytorch)), given)
 
-    def _answer(self, result: Result, given: _Given) -> Any:
+    def _answer(self, result: Result, given: Given) -> Any:
         scales = [given.get("conditioning_scale", 1.0)] * len(result)
         if given.get("guess_mode"):
             scales = torch.logspace(-1, 0, len(result), device=result[0].device) * scales[0]
@@ -204,12 +220,7 @@ def vector(unet: Any, added: Mapping[str, Tensor]) -> Tensor:
     return torch.cat([added["text_embeds"], sizes], dim=-1)
 
 
-@lru_cache(maxsize=8)
-def _parameters(forward: Forward) -> list[str]:
-    return list(inspect.signature(forward).parameters)[1:]
-
-
-def _inputs(module: Any, given: _Given, arguments: Collection[str], conditions: Collection[str]) -> dict[str, Tensor]:
+def _inputs(module: Any, given: Given, arguments: Collection[str], conditions: Collection[str]) -> dict[str, Tensor]:
     """`arguments`, and the `conditions` among added_cond_kwargs, are those that the caller sees to."""
     sample, added = given.get("sample"), given.get("added_cond_kwargs") or {}
     used = [name for name, value in given.items() if name not in (*_USUAL, *arguments) and not _is_idle(value)]
@@ -224,7 +235,7 @@ def _inputs(module: Any, given: _Given, arguments: Collection[str], conditions: 
     return denoiser_inputs(sample, timesteps, given.get("encoder_hidden_states"), y)
 
 
-def _guidance(architecture: Architecture, given: _Given) -> dict[str, Tensor]:
+def _guidance(architecture: Architecture, given: Given) -> dict[str, Tensor]:
     """An LCM's embedding of the guidance scale. Its projection has no bias, so zeros stand for none."""
     embedding, sample = given.get(_GUIDANCE), given["sample"]
     if embedding is None and architecture.guidance_channels:
@@ -232,7 +243,7 @@ def _guidance(architecture: Architecture, given: _Given) -> dict[str, Tensor]:
     return {} if embedding is None else {_GUIDANCE: embedding}
 
 
-def _replaced(inputs: Inputs) -> _Given:
+def _replaced(inputs: Inputs) -> Given:
     """The arguments with which the host's forward makes a `Call`."""
     return {"sample": inputs[SAMPLE], "timestep": inputs[TIMESTEPS], "return_dict": False}
 

@@ -13,7 +13,7 @@ from torch.nn import Module
 
 from ...swap.network import Derivation
 from ...swap.trust import Trust
-from ...swap.watch import Rules
+from ...swap.watch import Rules, is_original
 
 # A LoRA's own matrices, and what `calls` runs on PyTorch: the image projections.
 ASIDE = re.compile(r"\.lora_\w+|^(?!.*\.base_layer)(encoder_hid_proj|.*\.processor\.)")
@@ -21,6 +21,7 @@ IMAGE_ATTENTION = {"IPAdapterAttnProcessor", "IPAdapterAttnProcessor2_0", "IPAda
 # Into how many parts each cuts the batch. The last is the perturbed one.
 PERTURBED_ATTENTION = {"PAGIdentitySelfAttnProcessor2_0": 2, "PAGCFGIdentitySelfAttnProcessor2_0": 3}
 _PLAIN_ATTENTION = {"AttnProcessor", "AttnProcessor2_0", "SlicedAttnProcessor", "XFormersAttnProcessor"}
+_CASTING = ("diffusers.hooks.layerwise_casting", "LayerwiseCastingHook")
 _LORA_STATE = ("scaling", "merged_adapters", "_disable_adapters", "_active_adapter")
 
 
@@ -33,6 +34,19 @@ def rules_for(lora_scale: list[float]) -> Rules:
         return None
 
     return Rules(trust(), _objection, ("processor", *_LORA_STATE), aside=ASIDE.search, derivation=derivation)
+
+
+def rules_for_parts() -> Rules:
+    """A part runs within the network's forward, which has put the call's scale into the LoRAs by then."""
+    whole = rules_for([1.0])
+
+    def derivation(layer: Any, leaf: str) -> Derivation | None:
+        if (hook := _offloading_hook(layer)) and getattr(layer, leaf).is_meta:
+            return Derivation(lambda: hook.weights_map[leaf], ())
+        return whole.derivation(layer, leaf)
+
+    watched = (*whole.watched, "_hf_hook", "_old_forward", "_diffusers_hook")
+    return whole._replace(objection=_part_objection, watched=watched, harmless=_only_fetches, derivation=derivation)
 
 
 def trust() -> Trust:
@@ -54,6 +68,40 @@ def _objection(module: Module) -> str | None:
         if kind.__name__ not in {*_PLAIN_ATTENTION, *special} or not kind.__module__.startswith("diffusers."):
             return f"the attention processor {kind.__name__}"
     return None
+
+
+def _part_objection(module: Module) -> str | None:
+    if _is_lora(module) and any(map(_offloading_hook, module.modules())):
+        return "an offloaded LoRA"
+    processor = getattr(module, "processor", None)
+    if processor is not None and type(processor).__name__ not in _PLAIN_ATTENTION:
+        return f"the attention processor {type(processor).__name__}"
+    return None if _casting_hook(module) and not _is_lora(module) else _objection(module)
+
+
+def _offloading_hook(module: Module) -> Any:
+    """The hook of `enable_sequential_cpu_offload`, which brings a layer's own weights in for each run."""
+    hook = vars(module).get("_hf_hook")
+    is_known = (type(hook).__module__, type(hook).__name__) == ("accelerate.hooks", "AlignDevicesHook")
+    return hook if is_known and not hook.place_submodules else None  # type: ignore[union-attr]
+
+
+def _casting_hook(module: Module) -> Any:
+    """The hook of `enable_layerwise_casting`, where that is the module's only one."""
+    hooks = list(getattr(vars(module).get("_diffusers_hook"), "hooks", {}).values())
+    is_known = [(type(hook).__module__, type(hook).__name__) for hook in hooks] == [_CASTING]
+    return hooks[0] if is_known else None
+
+
+def _only_fetches(module: Module, name: str, function: Any) -> bool:
+    """Whether `function` is the wrapper of one of those two hooks, right around the module's own forward."""
+    home = getattr(function.func, "__globals__", {}).get("__name__") if isinstance(function, partial) else None
+    if name != "forward" or home is None:
+        return False
+    if home == "accelerate.hooks":
+        return bool(_offloading_hook(module)) and is_original(module, name, vars(module).get("_old_forward"))
+    wrapped = vars(function).get("__wrapped__")
+    return home == "diffusers.hooks.hooks" and bool(_casting_hook(module)) and is_original(module, name, wrapped)
 
 
 def _drops(module: Module) -> bool:

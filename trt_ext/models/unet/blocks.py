@@ -50,16 +50,20 @@ class Blocks:
         x, key = Map(nn.channels_last(self.g, "sample"), self.arch.in_channels, 0), "input_blocks.0.0"
         return maps.biased(self.g, self.conv(x, key, self.arch.base_channels), key)
 
-    def block(self, block: Block, x: Map, skips: list[Map]) -> Map:
+    def block(self, block: Block, x: Map, skips: list[Map], joining: Map | None = None) -> Map:
+        """Each layer is a part; `parts.py` says what its inputs are. An output block begins by `joining` its skip."""
         for layer in block:
+            start, inputs = len(self.g.nodes), (x.value,)
             if layer.kind == "res":
-                x = self.res(layer, x)
+                others: tuple[str, ...] = (joining.value, self.embedding) if joining else (self.embedding,)
+                x, joining = self.res(layer, maps.joined(self.g, x, joining) if joining else x), None
             elif layer.kind == "transformer":
-                x = self.transformer(layer, x)
+                x, others = self.transformer(layer, x), (self.context,)
             elif layer.kind == "down":
-                x = self.down(layer, x)
+                x, others = self.down(layer, x), ()
             else:
-                x = self.up(layer, x, like=skips[-1])
+                x, others = self.up(layer, x, like=skips[-1]), (skips[-1].value,)
+            self.g.part(layer.key, start, inputs + others, x.value)
         return x
 
     def res(self, layer: Layer, x: Map) -> Map:

@@ -39,7 +39,7 @@ class _UNet(Blocks):
             skip = self.add_residual(skips.pop(), features.skip_residual(len(skips)))
             if index in strengths:
                 x, skip = self.freeu(x, skip, strengths[index])
-            x = self.block(block, maps.joined(g, x, skip), skips)
+            x = self.block(block, x, skips, joining=skip)
         x = self.conv(self.norm_silu(x, "out.0"), "out.2", arch.out_channels)
         maps.leave(g, "latent", maps.biased(g, x, "out.2"))
         return g

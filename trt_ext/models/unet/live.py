@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from ...errors import ModelError
 from ..architecture import Architecture
-from ..live import Aside, Expected, Live, convolutions, switches
+from ..live import Aside, Expected, Live, convolutions, plain_name, switches
+from ..parts import Part
 from . import diffusers_config, naming, others
 from .recognise import SUPPORTED, Settings, interface_of, recognise
 
@@ -20,16 +21,8 @@ _MAP_NORMS = (".in_layers.0.weight", ".out_layers.0.weight")
 
 
 def recognise_module(module: Module, aside: Aside = lambda name: False) -> Live[Architecture]:
-    parameters = {
-        name: tuple(weight.shape)
-        for name, weight in module.named_parameters(remove_duplicate=False)
-        # diffusers leaves these two behind, unused, once fused projections have been unfused.
-        if not (aside(name) or name.endswith((".to_qkv.weight", ".to_kv.weight")))
-    }
-    for name, weight in module.named_parameters():
-        if name in parameters and not weight.is_floating_point():
-            raise ModelError(f"Its weight {name} is quantised, as {weight.dtype}. {others.UNQUANTISED}")
-    plain = {name.replace(".base_layer.", "."): name for name in parameters}  # peft wraps the layers of a LoRA
+    parameters = _shapes_of(module, aside)
+    plain = {plain_name(name): name for name in parameters}
     keys = {name: name for name in plain}
     if naming.is_diffusers(plain):
         diffusers_config.check(getattr(module, "config", {}))
@@ -50,8 +43,31 @@ def recognise_module(module: Module, aside: Aside = lambda name: False) -> Live[
     return Live(architecture, names, blocks)
 
 
+def recognise_part(part: Part, architecture: Architecture, module: Module, aside: Aside) -> Live[Architecture]:
+    """Raises `ModelError` unless `module` holds just the part's weights."""
+    parameters, weights = _shapes_of(module, aside, part.module), interface_of(architecture).weights
+    plain = {plain_name(name): name for name in parameters}
+    wanted = {name: weights[key].shape for key, name in part.layers.items()}
+    if odd := [name for name in wanted | plain if wanted.get(name) != parameters.get(plain.get(name, name))]:
+        raise ModelError(f"It differs from the networks that we know, at {odd[0]}.")
+    return Live(architecture, {key: plain[name] for key, name in part.layers.items()})
+
+
+def _shapes_of(module: Module, aside: Aside, prefix: str = "") -> dict[str, tuple[int, ...]]:
+    shapes = {}
+    for name, weight in module.named_parameters(prefix, remove_duplicate=False):
+        # diffusers leaves these two behind, unused, once fused projections have been unfused.
+        if not (aside(name) or name.endswith((".to_qkv.weight", ".to_kv.weight"))):
+            if not weight.is_floating_point():
+                raise ModelError(f"Its weight {name} is quantised, as {weight.dtype}. {others.UNQUANTISED}")
+            shapes[name] = tuple(weight.shape)
+    return shapes
+
+
 def expected(live: Live[Architecture], modules: Mapping[str, Any]) -> Iterator[Expected]:
+    """For the whole network, or for the weights of one part."""
     architecture = live.architecture
+    transformers = {layer.key: layer for layer in architecture.layers if layer.depth}
     yield from switches(modules)
     yield from convolutions(live, interface_of(architecture).weights, halving=(".op.weight",))
     for key in live.names:
@@ -61,9 +77,11 @@ def expected(live: Live[Architecture], modules: Mapping[str, Any]) -> Iterator[E
             yield Expected(live.layer_name(key), {"num_groups": architecture.groups, "eps": 1e-6})
         elif key.endswith(_TRANSFORMER_NORMS):
             yield Expected(live.layer_name(key), {"eps": 1e-5})
-    for layer in architecture.layers:
-        for attention in (f"transformer_blocks.{index}.attn{n}" for index in range(layer.depth) for n in (1, 2)):
-            name = live.names[f"{layer.key}.{attention}.to_q.weight"].rpartition(".to_q.")[0]
+        elif key.endswith(".to_q.weight"):
+            layer, name = (
+                transformers[key.partition(".transformer_blocks.")[0]],
+                live.names[key].rpartition(".to_q.")[0],
+            )
             usual = {"heads": layer.heads, "scale": (layer.channels // layer.heads) ** -0.5}
             yield Expected(
                 name, {setting: value for setting, value in usual.items() if hasattr(modules[name], setting)}

@@ -29,26 +29,32 @@ class Transformer:
     def block(self, h: str, key: str, context: str, image_prompts: Sequence[tuple[str, str]]) -> str:
         g, channels = self.g, self.channels
 
-        def merge(h: str, attended: str, name: str) -> str:
-            weight = g.weight(f"{key}.{name}.weight", channels, channels)
-            return g.keep(g.op("Add", self.biased(self.product(attended, weight), f"{key}.{name}"), h), self.shape())
+        def begin(h: str, norm: str) -> tuple[str, int]:
+            return nn.layer_norm(g, h, f"{key}.{norm}", channels), len(g.nodes)
 
-        normed = nn.layer_norm(g, g.keep(h, self.shape()), f"{key}.norm1", channels)
+        def merge(h: str, attended: str, name: str, *inputs: str) -> str:
+            result = self.product(attended, g.weight(f"{key}.{name}.to_out.0.weight", channels, channels))
+            g.part(f"{key}.{name}", start, inputs, result)
+            return g.keep(g.op("Add", self.biased(result, f"{key}.{name}.to_out.0"), h), self.shape())
+
+        normed, start = begin(g.keep(h, self.shape()), "norm1")
         q, k, v = self.products(normed, key, fp8.SELF_ATTENTION, channels, channels)
         attended = self.attention(q, k, v)
         if key in self.arch.features.perturbed:
             attended = g.op("Where", g.op("Greater", PERTURBED, g.constant(0.5)), v, attended)
-        h = merge(h, attended, "attn1.to_out.0")
+        h = merge(h, attended, "attn1", normed)
 
-        (q,) = self.products(nn.layer_norm(g, h, f"{key}.norm2", channels), key, fp8.QUERIES, channels, channels)
+        normed, start = begin(h, "norm2")
+        (q,) = self.products(normed, key, fp8.QUERIES, channels, channels)
         weights = (g.weight(f"{key}.attn2.to_{name}.weight", channels, self.arch.context_channels) for name in "kv")
         attended = self.attention(q, *(self.product(context, weight, Dim("tokens")) for weight in weights))
         for k, v in image_prompts:
             attended = g.op("Add", g.keep(attended, self.shape()), self.attention(q, k, v))
-        h = merge(h, attended, "attn2.to_out.0")
+        h = merge(h, attended, "attn2", normed, context)
 
-        gated = self.geglu(nn.layer_norm(g, h, f"{key}.norm3", channels), key)
-        (result,) = self.products(gated, key, fp8.NARROWING, 4 * channels, channels)
+        normed, start = begin(h, "norm3")
+        (result,) = self.products(self.geglu(normed, key), key, fp8.NARROWING, 4 * channels, channels)
+        g.part(f"{key}.ff", start, (normed,), result)
         return g.op("Add", self.biased(result, f"{key}.ff.net.2"), h)
 
     def geglu(self, x: str, key: str) -> str:

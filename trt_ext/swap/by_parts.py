@@ -1,0 +1,107 @@
+"""Makes a call that no engine takes whole: block by block where that can help, and otherwise on PyTorch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from ..engines.profile import Shape
+from ..errors import ModelError
+from ..models.architecture import Design
+from ..models.table import interface_of
+from .call import Call, is_finite, tensors_in
+from .outcome import Need, Outcome, Partly
+from .part_runner import PartRunner
+from .parts import Parts
+from .reasons import Reason, Why
+from .state import Division, PassState
+from .swap import Swap
+from .translator import Arguments, Translator
+from .walk import Walk
+from .watch import Watch
+
+# For any other reason, the parts would fare no better than the whole.
+_HELPED = (Why.MODIFIED, Why.FEATURE, Why.CHANGING, Why.NO_GPU, Why.NO_MEMORY, Why.NO_FEATURE_ENGINE, Why.CONTROLNET)
+_FAILURES = (Why.FAILED, Why.NO_MEMORY, Why.NOT_FINITE)  # These are told in place of the reason for going by parts.
+
+
+class ByParts(NamedTuple):
+    translator: Translator
+    swap: Swap
+    state: PassState
+    watch: Watch
+
+    def run(
+        self,
+        arguments: Arguments,
+        forward: Callable[[], Any],
+        outcomes: list[Outcome],
+        wait_for: Callable[[Need, Call], None],
+    ) -> Any:
+        """The last of `outcomes` says why the call did not run whole, and is brought up to date."""
+        refusal = outcomes[-1].ran
+        assert isinstance(refusal, Reason)
+        outline = self._outline(arguments) if refusal.why in _HELPED else None
+        if outline is None:
+            return forward()
+        runner, need = self.swap.part_runner(outline, self.state)
+        if runner is None and need:
+            wait_for(need, outline)
+            runner, need = self.swap.part_runner(outline, self.state)
+        if need:
+            served = runner.entry if isinstance(runner, PartRunner) else runner or Reason(Why.NO_ENGINE)
+            outcomes[-1] = outcomes[-1]._replace(needs=(*outcomes[-1].needs, (need, served)))
+        if isinstance(runner, PartRunner):
+            return self._walk(outline, runner, forward, outcomes, refusal)
+        if runner and runner.why in _FAILURES:
+            outcomes[-1] = outcomes[-1]._replace(ran=runner)
+        return forward()
+
+    def _walk(
+        self, outline: Call, runner: PartRunner, forward: Callable[[], Any], outcomes: list[Outcome], refusal: Reason
+    ) -> Any:
+        division, checks_before = self.state.division, runner.done.count
+        assert division and division.parts and self.translator.parts
+        walk = Walk(outline, division.parts, self.translator.parts, runner)
+        result = walk.through(forward)
+        outcome = outcomes[-1]._replace(checks=outcomes[-1].checks + (runner.done.count > checks_before))
+        if walk.failure:
+            division.failure = walk.failure
+            self.swap.note_failure(runner.entry, walk.failure, outline.device)
+        if walk.ran and not is_finite(list(tensors_in(result))):
+            division.failure = Reason(Why.NOT_FINITE)
+            outcomes[-1] = outcome._replace(ran=division.failure)
+            return forward()
+        is_wrong = walk.setback and walk.setback.why is Why.WRONG
+        reason = walk.failure or (walk.setback if walk.setback and (is_wrong or not walk.ran) else refusal)
+        if not walk.ran:
+            outcomes[-1] = outcome._replace(ran=reason)
+            return result
+        shares = _shares(outline.design, outline.shape)
+        percent = min(max(round(100 * sum(map(shares.__getitem__, walk.ran))), 1), 99)
+        wants_fp8 = self.state.options.fp8 and outline.model.has_fp8
+        without_fp8 = outcome.without_fp8 or (refusal if wants_fp8 else None)
+        outcomes[-1] = outcome._replace(ran=Partly(runner.entry, percent, reason), without_fp8=without_fp8)
+        return result
+
+    def _outline(self, arguments: Arguments) -> Call | None:
+        """A call with the network's design and the sizes of the real one. It cannot be run."""
+        translator, state = self.translator, self.state
+        inputs = translator.parts and translator.model.division and translator.parts.outline(arguments)
+        if not (inputs and translator.parts):
+            return None
+        if state.division is None or state.division.mark != translator.weights_mark():
+            try:
+                parts = Parts.of(translator.module, translator.model, translator.parts.rules, self.watch.parts)
+            except (ModelError, KeyError, AttributeError):  # An extension can put any object anywhere.
+                parts = None
+            state.division = Division(parts, translator.weights_mark())
+        if (parts := state.division.parts) is None:
+            return None
+        return Call(parts.network, parts.network.architecture, inputs, lambda inputs: None)
+
+
+@lru_cache(maxsize=16)
+def _shares(design: Design, shape: Shape) -> dict[str, float]:
+    return interface_of(design).shares(shape._asdict())

@@ -1,0 +1,161 @@
+"""Runs one part on its slice of an engine, once that has matched the host's module and beaten it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..engines.binding import Binding, is_plain
+from ..engines.cache import Entry
+from ..engines.loaded import LoadedEngine
+from ..engines.toolchain import REFERENCE
+from ..engines.torch_kernels import KernelOptions
+from ..errors import ProfileError
+from ..models.parts import Operands, Part
+from .call import SAMPLE, Call, Inputs
+from .check import LOSS_SECONDS, Comparisons
+from .comparison import compare, race
+from .network import Network
+from .reasons import Reason, Refused, Why, unusable
+from .translator import PartCall
+
+_CONDITION = "condition"
+
+
+@dataclass
+class Addresses:
+    """Where each part's weights lay at its last call of this pass. A CUDA graph is of use only while they stay."""
+
+    _layouts: dict[str, object] = field(default_factory=dict)
+
+    def have_stayed(self, part: Part, layout: object) -> bool:
+        if self._layouts.setdefault(part.key, layout) != layout:
+            self._layouts[part.key] = None
+        return self._layouts[part.key] is not None
+
+
+class PartRunner(NamedTuple):
+    """For one call of the network."""
+
+    entry: Entry
+    engine: LoadedEngine
+    kernels: KernelOptions
+    done: Comparisons
+    checkpoint: str
+    addresses: Addresses
+    is_tight: bool  # Memory is short, so none is held between two parts.
+    insists: bool  # The engine runs even where it is slower.
+
+    def run(self, part: Part, network: Network, given: PartCall, look: Callable[[], object]) -> Tensor:
+        """`look` costs what it cost to find the part untouched. Raises `Refused` where the host must run it."""
+        inputs = {SAMPLE: given.operands.x}
+        inputs |= {} if given.operands.condition is None else {_CONDITION: given.operands.condition}
+        call = Call(network, network.architecture, inputs, lambda inputs: given.forward(_operands(given, inputs)))
+        copies = self._needs_copies(call)
+        if copies and part.inner:
+            raise Refused(Reason(Why.NO_GPU, "Copies are made for its inner parts, one at a time."))
+        as_graph = not (copies or self.is_tight) and self.addresses.have_stayed(part, network.layout)
+        on_engine = partial(self._on_engine, part, given, copies, as_graph)
+        # Parts of one form run the same pieces, so at a new size one of them is compared and timed for all.
+        form = tuple(step.piece for step in self.engine.slice(part.key).steps)
+        common = self.entry, network.inspection.revision, call.dtype
+        sized = common, form, given.operands.size, *(value.shape for value in inputs.values())
+        weighted = common, part.key, self.checkpoint
+        raced = sized, copies, as_graph, self.kernels
+        loss, until = self.done.part_races.get(raced, (None, 0.0))
+        if refusal := self.done.failed.get((sized, weighted)) or (time.monotonic() < until and loss):
+            raise Refused(refusal)
+        result = None
+        if not self.done.passed.issuperset((sized, weighted)) or weighted in self.done.doubted:
+            result = self._compare(part, call, on_engine, (sized, weighted), as_graph)
+        engine = partial(on_engine, call, self._is_precise(weighted))
+        if not self.insists and (loss or raced not in self.done.part_races):
+            self._race(part, call, lambda: (look(), engine()), raced)
+        return engine() if result is None else result
+
+    def _compare(
+        self, part: Part, call: Call, on_engine: Callable[..., Tensor], keys: tuple[object, object], replays: bool
+    ) -> Tensor | None:
+        """Weights that have failed once are compared at every size."""
+        if keys in self.done.passed:
+            return None
+        with torch.no_grad():
+            comparison = compare(on_engine, call, self._is_precise(keys[1]), replays)
+        self.done.count += 1
+        if not comparison.passed:
+            detail = f"Its {part.kind.name} {part.key} is off by {comparison.error:.3g}."
+            self.done.failed[keys] = reason = Reason(Why.WRONG, detail)
+            self.done.doubted.add(keys[1])
+            raise Refused(reason)
+        if comparison.precise:
+            self.done.precise.add(keys[1])
+        self.done.passed.update((*keys, keys))
+        assert isinstance(comparison.on_engine, Tensor)
+        return comparison.on_engine
+
+    def _race(self, part: Part, call: Call, on_engine: Callable[[], object], key: object) -> None:
+        with torch.no_grad():
+            engine_ms, pytorch_ms = race(on_engine, call)
+        detail = f"Its {part.kind.name} takes {pytorch_ms:.2f} ms against {engine_ms:.2f} ms."
+        loss = Reason(Why.SLOWER, detail) if engine_ms >= pytorch_ms else None
+        self.done.part_races[key] = loss, time.monotonic() + LOSS_SECONDS
+        if loss:
+            raise Refused(loss)
+
+    def _is_precise(self, weighted: object) -> bool:
+        return self.kernels.precise or weighted in self.done.precise
+
+    def _needs_copies(self, call: Call) -> bool:
+        network, dtype = call.network, self._dtype
+        if network.inspection.derivations:
+            return True
+        is_reference = self.entry.toolchain.runner == REFERENCE
+        return not all(
+            weight.device == call.device and (weight.dtype == dtype if is_reference else is_plain(weight, dtype))
+            for weight in network.tensors()
+        )
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        return getattr(torch, self.entry.toolchain.dtype)
+
+    def _on_engine(
+        self, part: Part, given: PartCall, copies: bool, as_graph: bool, call: Call, precise: bool
+    ) -> Tensor:
+        """Copies are made at each call, as the host makes its own, so none can be stale."""
+        program, network = self.engine.slice(part.key), call.network
+        feed = part.kind.feed(_operands(given, call.inputs), [spec.max for spec in program.inputs.values()])
+        if feed is None or len(feed) != len(program.inputs):
+            raise unusable(f"tensors of unusual shapes in a {part.kind.name}")
+        weights = Binding({key: self._placed(call, key) if copies else network[key] for key in program.weights})
+        try:
+            result = self.engine.run_slice(part.key, feed, weights, as_graph, self.kernels._replace(precise=precise))
+        except ProfileError:
+            raise Refused(Reason(Why.NOT_COVERED, f"A {part.kind.name} gets a size outside its ranges.")) from None
+        finally:
+            if self.is_tight:
+                self.engine.release_memory()
+        result = result.to(call.device, call.dtype)
+        if part.kind.bias:
+            return result + network.value(f"{part.key}.{part.kind.bias}").to(result, non_blocking=_is_safe(call))
+        return result.permute(0, 3, 1, 2).contiguous()  # A patch may well call `view` on it.
+
+    def _placed(self, call: Call, key: str) -> Tensor:
+        """It crosses the bus in the type in which it is stored."""
+        weight = call.network.value(key).to(call.device, non_blocking=_is_safe(call)).to(self._dtype)
+        return weight if is_plain(weight, self._dtype) else weight.clone(memory_format=torch.contiguous_format)
+
+
+def _is_safe(call: Call) -> bool:
+    """Whether a copy to the call's device need not be waited for. One to the CPU must be."""
+    return call.device.type == "cuda"
+
+
+def _operands(given: PartCall, inputs: Inputs) -> Operands:
+    return given.operands._replace(x=inputs[SAMPLE], condition=inputs.get(_CONDITION))
