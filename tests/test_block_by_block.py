@@ -158,7 +158,7 @@ def test_a_part_is_changed_by_a_patch_that_runs_before_it_in_the_same_call(swap,
     block, inputs, undoing = unet.mid_block.resnets[0], Inputs.random(unet, tiny.SHAPE), ExitStack()
     changes = {
         "hook": lambda: hooking(block.conv1, -3),
-        "weight": lambda: patch.dict(block.conv1._parameters, weight=torch.nn.Parameter(-3 * block.conv1.weight, False)),
+        "weight": lambda: patch.dict(block.conv1._parameters, weight=torch.nn.Parameter(-block.conv1.weight, False)),
         "setting": lambda: patch.object(block, "output_scale_factor", 3),
     }
     with hooking(unet.conv_in):

@@ -1,5 +1,6 @@
 """ControlNet and the other features through `accelerate`, against diffusers' own results."""
 
+import itertools
 from types import SimpleNamespace
 
 import features
@@ -16,6 +17,7 @@ from trt_ext.engines.cache import EngineCache, Weights
 from trt_ext.engines.profile import Shape
 from trt_ext.engines.toolchain import Toolchain
 from trt_ext.hosts.forge_patches import freeu_strengths
+from trt_ext.hosts.hints import Hints
 from trt_ext.models.architecture import with_features
 from trt_ext.models.features import MIDDLE_RESIDUAL, Features, encoder_residual, skip_residual
 from trt_ext.models.unet.live import recognise_module
@@ -147,20 +149,70 @@ def test_a_pipeline_with_two_controlnets_and_guidance_ranges_makes_the_same_pict
     assert purposes(tmp_path) == [["ControlNet model"], ["ControlNet"]]
 
 
-def test_a_union_controlnet_stays_on_pytorch(reference, tmp_path):
-    unet = tiny.unet()
+def test_a_union_controlnet_with_one_hint_or_several(runner, tmp_path):
+    unet = tiny.unet(runner=runner)
     config = {key: value for key, value in tiny.SMALL.items() if key not in ("up_block_types", "sample_size")}
-    model = ControlNetUnionModel(**config, num_trans_channel=32, num_proj_channel=32).eval()
-    inputs, kinds = Inputs.random(unet, tiny.SHAPE), torch.eye(6)[[0, 0]]
-    arguments = (*inputs[:3], [features.noise(unet, 2, 3, 64, 64)], kinds, [0])
-    with (
-        tiny.swapped(SimpleNamespace(unet=unet, controlnet=model), tmp_path, "onnxruntime", build=True) as swap,
-        torch.no_grad(),
-    ):
-        skips, middle = model(*arguments, added_cond_kwargs=inputs.added, return_dict=False)
-        residuals = {"down_block_additional_residuals": skips, "mid_block_additional_residual": middle}
-        assert_on_engine(swap, unet, "onnxruntime", **residuals)
-    assert swap.controlnets[0].reason.startswith("The ControlNet model is not one that the engine can run")
+    model = ControlNetUnionModel(**config, num_trans_channel=32, num_proj_channel=32).requires_grad_(False).eval()
+    features.randomise(model.parameters(), 0)
+    model, inputs = model.to(unet.device, unet.dtype), Inputs.random(unet, tiny.SHAPE)
+    hints = [features.noise(unet, 2, 3, 64, 64, seed=seed) for seed in (1, 2)]
+
+    def residuals(forward, kinds, **more):
+        used = torch.eye(6)[kinds].sum(0).expand(2, -1).to(inputs.sample)
+        with torch.no_grad():
+            result = forward(*inputs[:3], hints[: len(kinds)], used, kinds, added_cond_kwargs=inputs.added, **more)
+        return dict(result)
+
+    cases = [
+        ([0], {}),
+        ([4], {}),
+        ([4], {"conditioning_scale": 0.5, "guess_mode": True}),
+        ([1, 3], {"conditioning_scale": [0.5, 2.0]}),
+        ([1, 3], {"conditioning_scale": [0.5, 2.0], "guess_mode": True}),
+        ([1, 3], {"conditioning_scale": [0.5, 2.0], "from_multi": True}),
+    ]
+    expected = [residuals(model, kinds, **more) for kinds, more in cases]
+    assert all(features.worst_error(*pair) > VISIBLE for pair in itertools.pairwise(expected))
+    with tiny.swapped(SimpleNamespace(unet=unet, controlnet=model), tmp_path, runner, build=True) as swap:
+        for (kinds, more), theirs in zip(cases, expected, strict=True):
+            assert features.worst_error(residuals(model, kinds, **more), theirs) < tiny.TOLERANCE[runner]
+            assert (swap.controlnets[0].runner, swap.controlnets[0].share) == (runner, 1)
+    assert purposes(tmp_path) == [["ControlNet model"]]
+
+
+def test_a_hints_block_runs_once_a_pass_and_again_after_any_change(runner, tmp_path, monkeypatch):
+    unet = tiny.unet(runner=runner)
+    model, inputs = features.controlnet(unet), Inputs.random(unet, tiny.SHAPE)
+    hint, computed, guide = features.noise(unet, 2, 3, 64, 64), [], Hints.guide
+    monkeypatch.setattr(
+        Hints, "guide", lambda self, *given: guide(self, *given[:2], lambda: computed.append(1) or given[2]())
+    )
+
+    def step():
+        with torch.no_grad():
+            arguments, more = (*inputs[:3], hint), {"added_cond_kwargs": inputs.added}
+            ours, theirs = model(*arguments, **more), type(model).forward(model, *arguments, **more)
+        assert features.worst_error(dict(ours), dict(theirs)) < tiny.TOLERANCE[runner]
+        return len(computed)
+
+    with tiny.swapped(SimpleNamespace(unet=unet, controlnet=model), tmp_path, runner, build=True) as swap:
+        assert (step(), step()) == (1, 1)
+        hint.data[1, 2, 33, 17] += 1
+        assert (step(), step()) == (2, 2)
+        model.controlnet_cond_embedding.conv_out.weight.data.neg_()
+        assert (step(), step()) == (3, 3)
+        swap.release_memory()
+        assert step() == 4 and swap.controlnets[0].share == 1
+
+
+def test_a_patched_controlnet_runs_block_by_block(runner, tmp_path):
+    unet = tiny.unet(runner=runner)
+    model, inputs = features.controlnet(unet), Inputs.random(unet, tiny.SHAPE)
+    model.conv_in.register_forward_hook(lambda module, args, result: -result)
+    expected = features.control(model, inputs)
+    with tiny.swapped(SimpleNamespace(unet=unet, controlnet=model), tmp_path, runner, build=True) as swap:
+        assert features.worst_error(features.control(model, inputs), expected) < tiny.TOLERANCE[runner]
+    assert 0.9 < swap.controlnets[0].share < 1
 
 
 def test_ip_adapters_follow_their_weights_and_pictures(runner, tmp_path):

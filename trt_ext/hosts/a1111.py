@@ -75,7 +75,7 @@ class _Translator(DenoiserTranslator):
     def controlnets(self) -> list[ControlNetTranslator]:
         if not mikubill.is_its_forward(self.module.forward):
             return []
-        rules = self.rules._replace(trust=self.rules.trust.including(mikubill.CONTROLNET_MODULE))
+        rules = self.rules._replace(trust=self.rules.trust.including(*mikubill.CONTROLNET_MODULES))
         return [
             ControlNetTranslator(model, rules) for model in dict.fromkeys(mikubill.controlnets(self.module.forward))
         ]

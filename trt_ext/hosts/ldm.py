@@ -13,12 +13,14 @@ from torch.nn import Module
 from ..engines.torch_kernels import HostAttention
 from ..models.controlnet import GUIDE
 from ..models.table import CONTROLNET, Model, denoiser_for
+from ..models.unet.blocks import TASK
 from ..swap.additions import Additions
 from ..swap.call import SAMPLE, TIMESTEPS, Call, Inputs, denoiser_inputs
 from ..swap.network import Network
 from ..swap.reasons import Reason, Refused, unusable
 from ..swap.translator import Arguments, Change, Forward, Run, Translator
 from ..swap.watch import Rules
+from .hints import Hints
 from .parts import Given, UNetParts
 
 _DENOISER_ARGUMENTS = ("x", "timesteps", "context", "y", "control", "transformer_options")
@@ -109,6 +111,10 @@ class ControlNetTranslator(Translator):
     def __init__(self, module: Module, rules: Rules) -> None:
         super().__init__(module, CONTROLNET, rules)
         self.parts = UNetParts(rules, _controlnet_arguments)
+        self._hints = Hints(module)
+
+    def forget(self) -> None:
+        self._hints.clear()
 
     def call(self, network: Network, forward: Forward, arguments: Arguments, run: Run) -> Any:
         given = _controlnet_arguments(arguments)
@@ -118,13 +124,32 @@ class ControlNetTranslator(Translator):
             result = forward(**given | {"x": inputs[SAMPLE], "timesteps": inputs[TIMESTEPS]})
             return [*result["output"], *result["middle"]] if by_place else result
 
-        known = (*_CONTROLNET_ARGUMENTS, "control_type")  # only a Union model, which never gets here, reads the last
+        known = (*_CONTROLNET_ARGUMENTS, "control_type")  # only a Union model reads the last
         if name := first_used({name: value for name, value in given.items() if name not in known}):
             raise unusable(name)
         inputs = _inputs(given, given.get("y") if network.architecture.y_channels else None)
-        inputs[GUIDE] = self.module.input_hint_block(given["hint"].to(inputs[SAMPLE].dtype), None, None)
+        inputs |= self._guidance(network, given, inputs[SAMPLE])
         *skips, middle = result = run(Call(network, network.architecture, inputs, on_pytorch))
         return {"middle": [middle], "output": skips} if by_place else result
+
+    def _guidance(self, network: Network, given: Given, sample: Tensor) -> dict[str, Tensor]:
+        """Without a kind of control, Neo runs a Union model as a plain one. reForge takes an empty list then."""
+        module, hint, is_union = self.module, given["hint"].to(sample.dtype), network.architecture.is_union
+        kinds = given.get("control_type", []) if is_union else None
+        if kinds and max(kinds) >= len(module.task_embedding):
+            raise unusable("a kind of control that this Union model lacks")
+
+        def guide() -> Tensor:
+            if kinds:
+                return module.union_controlnet_merge(hint if hint.ndim == 5 else hint[None], kinds, None, None)
+            return module.input_hint_block(hint, None, None)
+
+        inputs = {GUIDE: self._hints.guide(network, hint, guide, tuple(kinds or ()))}
+        if kinds is not None:
+            inputs[TASK] = module.control_add_embedding(kinds, sample.dtype, sample.device)
+        elif is_union:
+            inputs[TASK] = sample.new_zeros(1, network.architecture.time_channels)
+        return inputs
 
 
 def denoiser_arguments(arguments: Arguments) -> Given:

@@ -26,7 +26,7 @@ from ..swap.stamp import Stamp
 from ..swap.translator import Run
 from .parts import Given
 
-CONTROLNET_MODULE = "scripts.cldm"  # it defines the network, which A1111 itself lacks
+CONTROLNET_MODULES = ("scripts.cldm", "scripts.controlnet_core")  # they define the network, which A1111 itself lacks
 
 
 def is_its_forward(forward: Any) -> bool:

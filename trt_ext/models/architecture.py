@@ -53,6 +53,7 @@ class Architecture(_Described):
     trims_after_conv: bool = False
     network: Literal["unet", "controlnet"] = "unet"  # a ControlNet has no decoder and no `out_channels`
     guidance_channels: int = 0  # of `timestep_cond`, through which an LCM is told the guidance scale
+    is_union: bool = False  # such a ControlNet adds a vector for its task to the time embedding
     features: Features = Features()  # noqa: RUF009 (it is frozen)
 
     def __hash__(self) -> int:

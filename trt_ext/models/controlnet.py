@@ -12,11 +12,13 @@ from .architecture import Architecture
 from .unet.blocks import Blocks
 
 GUIDE = "guide"  # the control picture after the hint block, which has many variants and stays with the host
-ASIDE = re.compile(r"input_hint_block|controlnet_cond_embedding")  # that block, in LDM and in diffusers
+_HINT_BLOCK = ("input_hint_block", "controlnet_cond_embedding")  # in LDM and in diffusers
+_UNION = ("task_embedding", "transformer_layes", "spatial_ch_projs", "control_add_embedding", "control_type_proj")
+ASIDE = re.compile("|".join((*_HINT_BLOCK, *_UNION)))
 
 
 def controlnet_graph(architecture: Architecture, dtype: str) -> Graph:
-    """A UNet's inputs and `guide` -> a residual for each skip, then the middle's."""
+    """A UNet's inputs, `guide` and perhaps `task` -> a residual for each skip, then the middle's."""
     return _ControlNet(architecture, Graph(dtype)).forward()
 
 

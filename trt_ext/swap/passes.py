@@ -236,5 +236,6 @@ class Pass:
 
 
 def _release(attachment: _Attachment) -> None:
+    attachment.translator.forget()
     attachment.state.release()
     attachment.swap.release_memory()

@@ -82,6 +82,9 @@ class Translator(ABC):
     def prepare(self, arguments: Arguments) -> None:  # noqa: B027 (most hosts need none)
         """It comes before the look at the network, and may raise `Refused`."""
 
+    def forget(self) -> None:  # noqa: B027 (most hosts keep nothing)
+        """Drops what was worked out for the pass."""
+
     def repeatable(self, forward: Forward, arguments: Arguments) -> Callable[[], Any]:
         """The host's own call, in a form that can be made a second time."""
         return lambda: forward(*arguments.args, **arguments.kwargs)

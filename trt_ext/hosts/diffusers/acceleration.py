@@ -24,7 +24,8 @@ from ...swap.swap import Swap
 from ...swap.translator import Translator
 from ..pictures import PictureTranslator
 from .builder import build_engine
-from .calls import ControlNetTranslator, UNetTranslator
+from .calls import UNetTranslator
+from .controlnets import ControlNetTranslator
 from .rules import rules_for
 
 _PREPARING_STEPS = 4  # An img2img pipeline makes only a share of them, which must come to one or more.

@@ -1,4 +1,4 @@
-"""Reads the calls of diffusers' UNet and ControlNet, and answers in their form."""
+"""Reads the calls of diffusers' UNet, and answers in their form. A ControlNet's begin in the same way."""
 
 from __future__ import annotations
 
@@ -14,10 +14,9 @@ from torch import Tensor
 
 from ...models import features
 from ...models.architecture import Architecture
-from ...models.controlnet import GUIDE
-from ...models.table import CONTROLNET, UNET, Model
+from ...models.table import UNET, Model
 from ...swap.additions import Additions, FreeU, pack_image_prompt
-from ...swap.call import SAMPLE, TIMESTEPS, Call, Inputs, Result, denoiser_inputs
+from ...swap.call import SAMPLE, TIMESTEPS, Call, Inputs, denoiser_inputs
 from ...swap.network import Network
 from ...swap.reasons import unusable
 from ...swap.stamp import Stamp
@@ -75,7 +74,7 @@ class _Parts(UNetParts):
         return sys.modules[type(module).__module__].Transformer2DModelOutput
 
 
-class _DenoiserTranslator(Translator):
+class DenoiserTranslator(Translator):
     def __init__(self, module: Any, model: Model) -> None:
         self._lora_scale, self._last = [1.0], _LastCall()
         super().__init__(module, model, rules_for(self._lora_scale))
@@ -95,15 +94,12 @@ class _DenoiserTranslator(Translator):
         self.forget()
         return Change.NEW_PASS
 
-    def forget(self) -> None:
-        """Drops what was worked out for the last pass."""
-
     def _given(self, arguments: Arguments) -> Given:
         names = parameters_of(type(self.module).forward)
         return dict(zip(names, arguments.args, strict=False), **arguments.kwargs)
 
 
-class UNetTranslator(_DenoiserTranslator):
+class UNetTranslator(DenoiserTranslator):
     def __init__(self, module: Any) -> None:
         super().__init__(module, UNET)
         self._images: _ImagePrompts | None = None
@@ -115,9 +111,9 @@ class UNetTranslator(_DenoiserTranslator):
         given = self._given(arguments)
 
         def on_pytorch(inputs: Inputs) -> Tensor:
-            return self.repeatable(forward, Arguments((), given | _replaced(inputs)))()[0]
+            return self.repeatable(forward, Arguments((), given | arguments_for(inputs)))()[0]
 
-        inputs = _inputs(self.module, given, (_SKIPS, _MIDDLE, _ADAPTER, _GUIDANCE), ("image_embeds",))
+        inputs = usual_inputs(self.module, given, (_SKIPS, _MIDDLE, _ADAPTER, _GUIDANCE), ("image_embeds",))
         inputs |= _guidance(network.architecture, given)
         additions = Additions(network.architecture)
         self._add_residuals(additions, given)
@@ -184,43 +180,15 @@ class UNetTranslator(_DenoiserTranslator):
         return known.packed
 
 
-class ControlNetTranslator(_DenoiserTranslator):
-    def __init__(self, module: Any) -> None:
-        super().__init__(module, CONTROLNET)
-
-    def call(self, network: Network, forward: Forward, arguments: Arguments, run: Run) -> Any:
-        given = self._given(arguments)
-
-        def on_pytorch(inputs: Inputs) -> list[Tensor]:
-            skips, middle = forward(**given | {"conditioning_scale": 1.0, "guess_mode": False} | _replaced(inputs))
-            return [*skips, middle]
-
-        inputs = _inputs(self.module, given, ("controlnet_cond", "conditioning_scale", "guess_mode"), ())
-        hint = given["controlnet_cond"]
-        if self.module.config.controlnet_conditioning_channel_order == "bgr":
-            hint = hint.flip(1)
-        with torch.no_grad():
-            inputs[GUIDE] = self.module.controlnet_cond_embedding(hint)
-        return self._answer(run(Call(network, network.architecture, inputs, on_pytorch)), given)
-
-    def _answer(self, result: Result, given: Given) -> Any:
-        scales = [given.get("conditioning_scale", 1.0)] * len(result)
-        if given.get("guess_mode"):
-            scales = torch.logspace(-1, 0, len(result), device=result[0].device) * scales[0]
-        *skips, middle = (residual * scale for residual, scale in zip(result, scales, strict=True))
-        if not given.get("return_dict", True):
-            return skips, middle
-        output = sys.modules[type(self.module).__module__].ControlNetOutput  # its module has moved between releases
-        return output(down_block_res_samples=skips, mid_block_res_sample=middle)
-
-
 def vector(unet: Any, added: Mapping[str, Tensor]) -> Tensor:
     """SDXL's `y`, which diffusers assembles inside the UNet: the pooled prompt, then the sizes as sinusoids."""
     sizes = unet.add_time_proj(added["time_ids"].flatten()).reshape(len(added["text_embeds"]), -1)
     return torch.cat([added["text_embeds"], sizes], dim=-1)
 
 
-def _inputs(module: Any, given: Given, arguments: Collection[str], conditions: Collection[str]) -> dict[str, Tensor]:
+def usual_inputs(
+    module: Any, given: Given, arguments: Collection[str], conditions: Collection[str]
+) -> dict[str, Tensor]:
     """`arguments`, and the `conditions` among added_cond_kwargs, are those that the caller sees to."""
     sample, added = given.get("sample"), given.get("added_cond_kwargs") or {}
     used = [name for name, value in given.items() if name not in (*_USUAL, *arguments) and not _is_idle(value)]
@@ -243,7 +211,7 @@ def _guidance(architecture: Architecture, given: Given) -> dict[str, Tensor]:
     return {} if embedding is None else {_GUIDANCE: embedding}
 
 
-def _replaced(inputs: Inputs) -> Given:
+def arguments_for(inputs: Inputs) -> Given:
     """The arguments with which the host's forward makes a `Call`."""
     return {"sample": inputs[SAMPLE], "timestep": inputs[TIMESTEPS], "return_dict": False}
 

@@ -10,6 +10,8 @@ from ..architecture import Architecture, Block, Layer
 from .naming import GUIDANCE
 from .transformer import Transformer
 
+TASK = "task"  # a Union ControlNet's vector for the kinds of control in use
+
 
 class Blocks:
     """Starts a graph with the inputs that both networks take, and the time embedding."""
@@ -44,6 +46,8 @@ class Blocks:
             y = g.input("y", (BATCH, arch.y_channels))
             g.keep(embedding, (BATCH, arch.time_channels))
             embedding = g.op("Add", embedding, mlp(y, "label_emb.0", arch.y_channels))
+        if arch.is_union:
+            embedding = g.op("Add", embedding, g.input(TASK, (BATCH, arch.time_channels)))
         return g.cut(nn.silu(g, embedding), (BATCH, arch.time_channels))  # every user starts with this SiLU
 
     def first_conv(self) -> Map:

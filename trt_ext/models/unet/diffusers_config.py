@@ -14,7 +14,7 @@ from .recognise import SUPPORTED, Settings
 
 # Options that change the arithmetic and leave no trace in the tensors, with the values that our graph computes.
 _ALLOWED: dict[str, tuple[Any, ...]] = {
-    "_class_name": ("UNet2DConditionModel", "FlaxUNet2DConditionModel", "ControlNetModel"),
+    "_class_name": ("UNet2DConditionModel", "FlaxUNet2DConditionModel", "ControlNetModel", "ControlNetUnionModel"),
     "act_fn": ("silu", "swish"),
     "addition_embed_type": (None, "text_time"),
     "attention_type": ("default",),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ...errors import ModelError
@@ -39,6 +40,8 @@ def recognise_module(module: Module, aside: Aside = lambda name: False) -> Live[
     norm = module.get_submodule(names[norm_key].removesuffix(".weight"))
     settings = Settings(heads, getattr(norm, "num_groups", 0), getattr(norm, "eps", 0.0))
     architecture = recognise({key: parameters[name] for key, name in names.items()}, settings)
+    if architecture.network == "controlnet" and getattr(module, "control_add_embedding", None) is not None:
+        architecture = replace(architecture, is_union=True)
     blocks = {key: names[f"{key}.norm1.weight"].rpartition(".norm1.")[0] for key in architecture.transformer_blocks}
     return Live(architecture, names, blocks)
 

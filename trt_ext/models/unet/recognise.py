@@ -65,7 +65,7 @@ def recognise(shapes: Shapes, settings: Settings | None = None) -> Architecture:
             raise _unknown(f"its tensor {key} has shape {shapes[key]} where {shape} fits the rest")
     if extra := sorted(shapes.keys() - weights.keys()):
         if architecture.network == "controlnet":
-            raise ModelError(f"It has tensors that we would ignore, such as {extra[0]}, as Union and Control-LoRA do.")
+            raise ModelError(f"It has tensors that we would ignore, such as {extra[0]}, as a Control-LoRA has.")
         raise _unknown(f"it has {len(extra)} tensors that we would ignore, such as {extra[0]}")
     return architecture
 
