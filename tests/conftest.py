@@ -8,6 +8,7 @@ import torch
 
 from trt_ext.cli import main
 from trt_ext.engines import jobs
+from trt_ext.hosts.parts import UNetParts
 from trt_ext.runtime import diagnosis
 
 GPU = pytest.mark.gpu
@@ -72,6 +73,12 @@ def runner(request, monkeypatch):
 @pytest.fixture
 def reference(monkeypatch):
     monkeypatch.setenv("TRT_EXT_RUNNER", "onnxruntime")
+
+
+@pytest.fixture
+def whole_only(monkeypatch):
+    """No call runs block by block. A refused one then equals PyTorch's bit for bit, which shows it on any runner."""
+    monkeypatch.setattr(UNetParts, "outline", lambda self, arguments: None)
 
 
 @pytest.fixture(scope="session")

@@ -137,6 +137,7 @@ PATCHES = {
 }
 
 
+@pytest.mark.usefixtures("whole_only")
 def test_what_the_engine_would_ignore_runs_on_pytorch_until_it_is_gone(swap, unet, runner):
     inputs = Inputs.random(unet, tiny.SHAPE)
     for patch, reason in PATCHES.items():
@@ -150,6 +151,7 @@ def test_what_the_engine_would_ignore_runs_on_pytorch_until_it_is_gone(swap, une
     assert_on_engine(swap, unet, runner)
 
 
+@pytest.mark.usefixtures("whole_only")
 def test_arguments_that_the_engine_would_ignore_run_on_pytorch(swap, unet, caplog):
     inputs = Inputs.random(unet, tiny.SHAPE)
     mask = {"encoder_attention_mask": (torch.arange(77, device=unet.device) < 5).expand(2, -1)}

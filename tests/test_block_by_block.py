@@ -5,7 +5,9 @@ from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
 import accelerate
+import features
 import pytest
+import test_accelerate
 import tiny
 import torch
 from diffusers.hooks import apply_layerwise_casting
@@ -144,6 +146,40 @@ def test_no_patch_of_code_or_settings_is_ignored(swap, unet, runner):
         assert reason in swap.reason, name
 
 
+def test_no_replaced_layer_or_global_hook_is_ignored(swap, unet, runner):
+    for apply, reason in test_accelerate.PATCHES.items():
+        undo = apply(unet)
+        try:
+            assert_matches(swap, unet, runner)
+            assert reason in swap.reason
+        finally:
+            undo()
+
+
+def test_a_feature_runs_block_by_block_until_it_has_an_engine(swap, unet, runner):
+    unet.enable_freeu(0.9, 0.2, 1.2, 1.4)
+    assert assert_matches(swap, unet, runner) > 0.95
+    assert swap.reason == "There is no engine for these features yet. FreeU."
+
+
+def test_image_prompts_and_perturbed_attention_stay_with_their_processors(swap, unet, runner):
+    features.load_ip_adapters(unet)
+    features.perturb(unet)
+    inputs = features.with_images(unet, Inputs.random(unet, Shape(3, 8, 8, 77)), 1)
+    assert 0.5 < assert_matches(swap, unet, runner, inputs) < 0.95
+
+
+def test_tiling_on_all_or_some_convolutions(unet, runner, tmp_path, slices):
+    features.tile(unet)
+    with tiny.swapped(unet, tmp_path, runner, build=True) as swap, hooking(unet.conv_in):
+        inputs = Inputs.random(unet, tiny.SHAPE)
+        assert assert_matches(swap, unet, runner, inputs) > 0.95
+        unet.mid_block.resnets[0].conv2.padding_mode = "zeros"
+        slices.clear()
+        assert_matches(swap, unet, runner, inputs)
+    assert "middle_block.2" in slices and "middle_block.0" not in slices
+
+
 def test_a_patch_runs_once_a_call_though_the_parts_are_compared(swap, unet, runner):
     calls = []
     layers = unet.conv_in, unet.get_submodule(f"{BLOCK}.attn2"), unet.get_submodule(f"{BLOCK}.ff.net.2")
@@ -238,12 +274,13 @@ def test_a_patch_beneath_an_offloading_or_casting_hook_is_seen(swap, unet, runne
 
 
 def test_an_unmerged_lora_is_followed_with_the_calls_scale(swap, unet, runner):
-    peft = pytest.importorskip("peft")
-    unet.add_adapter(peft.LoraConfig(r=2, target_modules=["to_q", "conv1", "net.2"], init_lora_weights=False))
-    inputs = Inputs.random(unet.eval(), tiny.SHAPE)
+    features.add_lora(unet, "a", seed=1)
+    inputs = Inputs.random(unet, tiny.SHAPE)
     with hooking(unet.conv_in):
         for scale in (1.0, 0.3, -2.0):
             assert assert_matches(swap, unet, runner, inputs, cross_attention_kwargs={"scale": scale}) > 0.8
+        features.add_lora(unet, "b", seed=2, lora_bias=True)
+        assert assert_matches(swap, unet, runner, inputs) < 0.3
 
 
 def test_a_part_whose_weights_move_gets_no_more_cuda_graphs(swap, unet, runner, slices):
@@ -307,6 +344,7 @@ def test_after_a_failure_the_host_runs_the_rest_of_the_pass(swap, unet, runner, 
         assert "middle_block.2" not in slices and swap.reason == "The engine failed. It broke."
         through(unet, inputs)
         assert (swap.share, swap.reason) == (0, "The engine failed. It broke.")
+        assert not swap._swap._execution.engines
         assert assert_matches(swap, unet, runner) > 0.95
 
 

@@ -286,6 +286,8 @@ def test_any_sequence_of_patches_edits_and_threads_gives_pytorchs_result(seed, u
         nonlocal calls
         calls = steps(unet)
 
+    shares = []
+
     def rest():
         """Nothing changes."""
 
@@ -297,8 +299,8 @@ def test_any_sequence_of_patches_edits_and_threads_gives_pytorchs_result(seed, u
             results = in_threads(*(lambda inputs=inputs: inputs.through(unet) for inputs in batch))
             for inputs, result in zip(batch, results, strict=True):
                 assert relative_error(result, tiny.on_pytorch(unet, inputs)) < tiny.TOLERANCE[runner]
-    assert swap.engine_calls > 5
-    assert swap.pytorch_calls > 0
+            shares.append(swap.share)
+    assert shares.count(1) > 3 and min(shares) < 1
 
 
 @pytest.mark.parametrize("how", ["replaced", "compiled", "forward put back", "forward replaced", "sibling undone"])

@@ -97,6 +97,7 @@ def test_a_forges_freeu_is_read_from_what_it_does_and_refused_where_that_is_some
             freeu_strengths(architecture, other, {})
 
 
+@pytest.mark.usefixtures("whole_only")
 def test_a_feature_without_its_engine_runs_on_pytorch_and_says_which(runner, common_cache):
     unet = tiny.unet(runner=runner)
     inputs = Inputs.random(unet, tiny.SHAPE)
@@ -233,6 +234,7 @@ def test_ip_adapters_follow_their_weights_and_pictures(runner, tmp_path):
     assert min(map(relative_error, results, results[1:])) > VISIBLE
 
 
+@pytest.mark.usefixtures("whole_only")
 def test_residuals_that_do_not_fit_are_left_to_diffusers(reference, tmp_path):
     unet = tiny.unet()
     inputs = Inputs.random(unet, tiny.SHAPE)

@@ -70,6 +70,7 @@ def test_a_baked_engine_holds_the_lora_and_serves_no_other(unet, runner, tmp_pat
     assert [entry.kind for entry in EngineCache(tmp_path).entries()] == ["baked"]
 
 
+@pytest.mark.usefixtures("whole_only")
 def test_a_lora_that_is_no_change_of_weights_runs_on_pytorch(unet, runner, common_cache):
     features.add_lora(unet, "c", seed=3, lora_bias=True)
     inputs = Inputs.random(unet, tiny.SHAPE)

@@ -105,6 +105,7 @@ def swap(unet, runner, tmp_path):
         yield acceleration
 
 
+@pytest.mark.usefixtures("whole_only")
 def test_each_patch_runs_on_pytorch_from_the_next_call_until_it_is_gone(swap, unet, runner):
     inputs = Inputs.random(unet, tiny.SHAPE)
     for name, (apply, reason) in PATCHES.items():

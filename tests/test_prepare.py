@@ -24,7 +24,7 @@ def test_a_prepared_pipeline_builds_and_checks_nothing_more_and_keeps_the_random
         assert (swap.pytorch_calls, swap.vae_decoder.pytorch_calls, swap._pass.record.checks) == (0, 0, checks)
         pipe.enable_freeu(0.6, 0.2, 1.3, 1.5)
         pipe("a cat", num_inference_steps=1, **SIZE)
-        assert (swap.runner, EngineCache(tmp_path / "engines").entries()) == ("pytorch", entries)
+        assert "no engine for these features" in swap.reason and EngineCache(tmp_path / "engines").entries() == entries
 
 
 def test_a_bare_unet_is_prepared_with_its_inputs(reference, tmp_path):

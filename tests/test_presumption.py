@@ -47,6 +47,7 @@ def test_the_engine_starts_first(swap, unet, inputs, runner, events):
     assert events == ["run", "look"]
 
 
+@pytest.mark.usefixtures("whole_only")
 def test_a_new_hook_is_not_ignored(swap, unet, inputs):
     unet.conv_out.register_forward_hook(lambda layer, given, result: -result)
     assert torch.equal(inputs.through(unet), tiny.on_pytorch(unet, inputs))
@@ -54,6 +55,7 @@ def test_a_new_hook_is_not_ignored(swap, unet, inputs):
     assert "conv_out has a hook" in swap.reason
 
 
+@pytest.mark.usefixtures("whole_only")
 def test_a_baked_engine_which_reads_no_weight_does_not_miss_a_change_either(unet, inputs, runner, tmp_path):
     with Acceleration(unet, EngineCache(tmp_path), runner, True, True, True, caching=StepCaching(3)) as swap:
         tiny.assert_on_engine(swap, unet, runner, inputs=inputs)

@@ -31,7 +31,7 @@ def decorated_patch(unet):
     ("change", "cause"),
     [
         pytest.param(layerwise_casting, "diffusers' layerwise casting hook", marks=needs_hooks),
-        (sequential_offloading, "replaced by accelerate.hooks"),
+        (sequential_offloading, "replaced by accelerate."),
         (decorated_patch, "replaced by test_true_causes"),
     ],
 )

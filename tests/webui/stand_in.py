@@ -1,5 +1,6 @@
 """A WebUI in miniature: the `Host` protocol over a tiny UNet. Everything of ours behind it is real."""
 
+import runpy
 import threading
 from pathlib import Path
 from types import SimpleNamespace
@@ -44,7 +45,7 @@ class StandIn:
         self.files = {FIRST: models / "a.safetensors", SECOND: models / "b.safetensors", FLUX: models / FLUX}
         self.selected, self.cache, self.installs, self.accounts = FIRST, Path(cache), installs, list(logins)
         self.lock, self.jobs, self.stopped, self.unet = threading.Lock(), 0, False, None
-        self.vae = None
+        self.vae, self.has_regions = None, False
         self.extension = Extension(self)
 
     def option(self, key):
@@ -108,8 +109,20 @@ class StandIn:
     def allows_installing(self):
         return self.installs
 
+    def add_regions(self):
+        """An extension in the folder sd-regions replaces the forward of each cross-attention."""
+        script = self.cache.parent / "extensions" / "sd-regions" / "scripts" / "regions.py"
+        script.parent.mkdir(parents=True, exist_ok=True)
+        script.write_text("def halved(own):\n    return lambda *args, **kwargs: 0.5 * own(*args, **kwargs)\n")
+        halved = runpy.run_path(str(script))["halved"]
+        for name, module in self.unet.named_modules():
+            if name.endswith("attn2"):
+                module.forward = halved(module.forward)
+
     def generate(self, job, attributes):
         self.jobs, self.stopped, self.unet = self.jobs + 1, False, _load(self.files[self.selected])
+        if self.has_regions:
+            self.add_regions()
         noise = torch.Generator().manual_seed(job.get("seed", 0))
         x = torch.randn(2, 4, job["height"] // 8, job["width"] // 8, generator=noise)
         context = torch.randn(2, 77, 768, generator=noise)

@@ -1,6 +1,5 @@
 """The infotext, the status and Measure say only what is true."""
 
-import runpy
 import threading
 import time
 from contextlib import contextmanager
@@ -386,13 +385,7 @@ def test_measure_waits_for_another_build_before_it_times(host, one_model):
 
 
 def test_a_job_that_ran_block_by_block_gives_its_share_and_names_the_extension(host):
-    script = host.cache.parent / "extensions" / "sd-regions" / "scripts" / "regions.py"
-    script.parent.mkdir(parents=True)
-    script.write_text("def halved(own):\n    return lambda *args, **kwargs: 0.5 * own(*args, **kwargs)\n")
-    halved = runpy.run_path(str(script))["halved"]
-    for name, module in host.unet.named_modules():
-        if name.endswith("attn2"):
-            module.forward = halved(module.forward)
+    host.add_regions()
     host.options[INTERVAL] = 3
     with job(host) as p:
         result = sample(host, p)

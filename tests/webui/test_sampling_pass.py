@@ -122,7 +122,7 @@ def test_an_extensions_patch_under_a_decorator_is_named_after_its_folder(host, m
     script.write_text("def patched(own):\n    return lambda *args, **kwargs: 1.001 * own(*args, **kwargs)\n")
     forward = runpy.run_path(str(script))["patched"](BasicTransformerBlock.forward)
     monkeypatch.setattr(BasicTransformerBlock, "forward", torch.no_grad()(forward))
-    assert infotext(host, lambda: step(host)) == "PyTorch (modified)"
+    assert infotext(host, lambda: step(host)).endswith("% with PyTorch (sharpen)")
     assert "BasicTransformerBlock.forward is replaced by the extension sharpen." in caplog.text
 
 

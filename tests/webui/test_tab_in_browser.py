@@ -200,6 +200,15 @@ def test_a_missed_size_is_one_click_from_the_badge(tab, site):
     expect(tab.locator("#trt_ext_speedup strong")).to_have_text(re.compile(r"^\d+\.\d\d\u00d7$"))
     expect(tab.locator("#trt_ext_saved strong")).to_have_text(re.compile(r"\d\.\d s$"))
 
+    order(tab, address, host={"has_regions": True}, job=job)
+    order(tab, address, host={"has_regions": False})
+    open_tab(tab, "txt2img")
+    expect(badge.locator("[data-tone=amber]")).to_have_text(re.compile(r"\(reference\) \d\d% \+ PyTorch$"))
+    expect(note := badge.locator(".trt-ext-note")).to_have_text("On PyTorch because of: sd-regions")
+    badge.evaluate("badge => badge.style.maxWidth = '150px'")
+    assert note.evaluate("note => note.scrollWidth <= note.clientWidth && note.clientWidth <= 150")
+    badge.locator(".trt-ext-pill").click()
+
     order(tab, address, host={"selected": FLUX})
     expect(tab.locator("#trt_ext_status [data-tone=grey]")).to_have_text("PyTorch")
     expect(tab.locator("#trt_ext_build")).to_contain_text("This is a Flux model")

@@ -11,6 +11,7 @@ from ..errors import ModelError
 from ..models.architecture import Design
 from ..models.table import interface_of
 from .call import Call, is_finite, tensors_in
+from .faults import OUT_OF_MEMORY
 from .outcome import Need, Outcome, Partly
 from .part_runner import PartRunner
 from .parts import Parts
@@ -21,7 +22,7 @@ from .translator import Arguments, Translator
 from .walk import Walk
 from .watch import Watch
 
-# For any other reason, the parts would fare no better than the whole.
+# For any other reason, or once the card has really run out of memory, the parts would fare no better than the whole.
 _HELPED = (Why.MODIFIED, Why.FEATURE, Why.CHANGING, Why.NO_GPU, Why.NO_MEMORY, Why.NO_FEATURE_ENGINE, Why.CONTROLNET)
 _FAILURES = (Why.FAILED, Why.NO_MEMORY, Why.NOT_FINITE)  # These are told in place of the reason for going by parts.
 
@@ -42,7 +43,7 @@ class ByParts(NamedTuple):
         """The last of `outcomes` says why the call did not run whole, and is brought up to date."""
         refusal = outcomes[-1].ran
         assert isinstance(refusal, Reason)
-        outline = self._outline(arguments) if refusal.why in _HELPED else None
+        outline = self._outline(arguments) if refusal.why in _HELPED and refusal != OUT_OF_MEMORY else None
         if outline is None:
             return forward()
         runner, need = self.swap.part_runner(outline, self.state)

@@ -137,7 +137,10 @@ class Swap:
         return PartRunner(entry, engine, kernels, *known, state.is_tight_on(device), insists), need
 
     def note_failure(self, entry: Entry, reason: Reason, device: torch.device) -> None:
-        """After one of its parts has failed."""
+        """After one of its parts has failed. The memory that was taken for the engine goes to PyTorch."""
+        self._by_parts.discard(entry)
+        self.release_memory()
+        self._unload_unused()
         self._setbacks.note(entry, reason, device)
 
     def refresh(self) -> None:
@@ -307,10 +310,13 @@ class Swap:
         if frees:
             state.release()
             self.release_memory()
-        routed = {each.target for each in self._routes.values()} | self._by_parts
-        self._execution.unload(lambda entry: entry not in routed)
+        self._unload_unused()
         self._setbacks.note(case.need, route.target, device)
         return route
+
+    def _unload_unused(self) -> None:
+        used = {each.target for each in self._routes.values()} | self._by_parts
+        self._execution.unload(lambda entry: entry not in used)
 
     def _conditions(self, call: Call) -> str:
         precision = "" if call.model.precisions else f", {call.dtype}"

@@ -62,7 +62,7 @@ class Blocks:
                 others: tuple[str, ...] = (joining.value, self.embedding) if joining else (self.embedding,)
                 x, joining = self.res(layer, maps.joined(self.g, x, joining) if joining else x), None
             elif layer.kind == "transformer":
-                x, others = self.transformer(layer, x), (self.context,)
+                x, others = self.transformer(layer, x), (self.context,) if layer.depth else ()
             elif layer.kind == "down":
                 x, others = self.down(layer, x), ()
             else:

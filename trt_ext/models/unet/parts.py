@@ -21,7 +21,10 @@ def _as_they_are(given: Operands, largest: _Largest) -> list[Tensor]:
 
 
 def _with_a_map(given: Operands, largest: _Largest) -> list[Tensor] | None:
-    return _as_they_are(given._replace(x=given.x.permute(0, 2, 3, 1)), largest) if given.x.ndim == 4 else None
+    """A transformer without blocks, as a small ControlNet has, reads no prompt."""
+    if given.x.ndim != 4:
+        return None
+    return _as_they_are(given._replace(x=given.x.permute(0, 2, 3, 1)), largest)[: len(largest)]
 
 
 def _residual(given: Operands, largest: _Largest) -> list[Tensor] | None:
