@@ -104,8 +104,8 @@ def _product(out: Tensor, x: Tensor, weight: Tensor) -> Tensor:
 
 
 def products_accumulate_in_fp16() -> bool:
-    """Forge Neo's --fast-fp16 sets this."""
-    return getattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False)
+    """Forge Neo's --fast-fp16 sets this. Torch 2.1 raises an AssertionError for a setting that it lacks."""
+    return torch.__version__ >= "2.7" and torch.backends.cuda.matmul.allow_fp16_accumulation
 
 
 def _precise_product(out: Tensor, x: Tensor, weight: Tensor) -> Tensor:
