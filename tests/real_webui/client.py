@@ -60,6 +60,21 @@ class WebUI:
             assert_agree(swapped, plain, levels, exactly=ran != ENGINE)
         return on[0]
 
+    def compare_by_parts(self, named, least, most=99, levels=1, **job):
+        """The job runs block by block. The infotext has a share in these percents, and blames what is `named`."""
+        (on, text), (off, _) = self.pictures(True, **job)[0], self.pictures(False, **job)[0]
+        shares = re.findall(r"(\d+)% with PyTorch \(([^)]*)\)", text)
+        print(f"the shares are {shares}")
+        assert shares, text
+        assert all(least <= int(share) <= most and re.fullmatch(named, name) for share, name in shares), text
+        assert off.std() > 10
+        assert_agree(on, off, levels)
+        return on
+
+    def plain(self, **job):
+        """PyTorch's pixels, against which a feature must show."""
+        return self.pictures(on=False, **job)[0][0]
+
     def assert_plain(self, plain):
         """Nothing of an earlier job is left: a plain one is on the engine again, with the same pixels."""
         pixels, text = self.pictures()[0]
@@ -102,6 +117,28 @@ class WebUI:
                 return
             time.sleep(0.2)
         pytest.fail(f"{self.cache} never held {count} engines")
+
+
+def lora(**strengths):
+    """Between `a` and `d`, each names one of `LORAS`."""
+    return "a cat" + "".join(f"<lora:{LORAS['abcd'.index(name)]}:{value}>" for name, value in strengths.items())
+
+
+def unit(webui, kind, picture, **more):
+    webui.script("controlnet")
+    model = next((name for name in webui.ask("/controlnet/model_list")["model_list"] if name.startswith(kind)), None)
+    if model is None:
+        pytest.skip(f"there is no {kind} model")
+    modules = ("none", "ip-adapter_clip_h") if webui.is_a1111 else ("None", "CLIP-ViT-H (IPAdapter)")
+    module = modules[kind == "ip-adapter"]
+    return {
+        "enabled": True,
+        "image": png(picture),
+        "module": module,
+        "model": model,
+        "save_detected_map": False,
+        **more,
+    }
 
 
 def engine_in(text, key="UNet runner"):

@@ -9,7 +9,8 @@ TRT_EXT_WEBUI_LORAS     Likewise two LoRAs, a LoHa (in fp32, or A1111 on a CPU m
 TRT_EXT_WEBUI_DATA      A folder whose `extensions` and `models` it gets too: ADetailer with a detector that finds two
                         faces, Mikubill's ControlNet for A1111, and in models/ControlNet files for SD 1.5 whose names
                         start with control, t2iadapter, ip-adapter and lllite. A test skips where it lacks its own.
-                        Regional Prompter is for a run of its one test: it switches Forge's online LoRAs off.
+                        Forge Couple and NegPiP keep their repositories' folder names.
+                        Regional Prompter is for a run of its own file: it switches Forge's online LoRAs off.
 
 Random weights need a middle gain. With too little, a feature does not show in the picture; with too much, a second
 pass blows up the first one's rounding, on PyTorch alone too.
@@ -48,6 +49,7 @@ def started(tmp_path_factory):
         (data / item.parent.name / item.name).symlink_to(item.resolve(), target_is_directory=True)
     options = {"sd_model_checkpoint": f"{MODELS[0]}.safetensors", **_NO_DOWNLOAD, **_FOR_NEO}
     (data / "config.json").write_text(json.dumps(options))
+    (data / "ui-config.json").write_text("{}")  # NegPiP does not load without it.
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = shlex.split(os.environ.get("TRT_EXT_WEBUI_COMMAND", "python launch.py"))

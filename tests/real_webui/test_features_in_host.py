@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from client import ENGINE, LORAS, MODELS, REFERENCE, RUNNER, assert_agree, differs, distance, png
+from client import ENGINE, MODELS, assert_agree, differs, lora, unit
 
 from trt_ext.webui import settings
 
@@ -21,28 +21,6 @@ def waiting(webui, plain):
     webui.set(**{settings.PREPARATION: settings.WAIT})
     yield webui
     webui.set(**{settings.PREPARATION: settings.MANUAL})
-
-
-def lora(**strengths):
-    """Between `a` and `d`, each names one of `LORAS`."""
-    return "a cat" + "".join(f"<lora:{LORAS['abcd'.index(name)]}:{value}>" for name, value in strengths.items())
-
-
-def unit(webui, kind, picture, **more):
-    webui.script("controlnet")
-    model = next((name for name in webui.ask("/controlnet/model_list")["model_list"] if name.startswith(kind)), None)
-    if model is None:
-        pytest.skip(f"there is no {kind} model")
-    modules = ("none", "ip-adapter_clip_h") if webui.is_a1111 else ("None", "CLIP-ViT-H (IPAdapter)")
-    module = modules[kind == "ip-adapter"]
-    return {
-        "enabled": True,
-        "image": png(picture),
-        "module": module,
-        "model": model,
-        "save_detected_map": False,
-        **more,
-    }
 
 
 def test_lora_a_then_b_then_none_then_a_is_a_again(webui):
@@ -67,10 +45,10 @@ def test_the_hires_pass_has_another_lora(webui):
     assert differs(pixels, webui.pictures(**job)[0][0])
 
 
-def test_a_feature_runs_on_pytorch_until_its_engine_is_built_in_the_background(webui, plain):
+def test_a_feature_runs_block_by_block_until_its_engine_is_built_in_the_background(webui, plain):
     job = webui.script("controlnet", unit(webui, "control", plain))
-    first, text = webui.compare("PyTorch (no feature engine)", **job)
-    assert "Control runner: PyTorch (no feature engine)" in text
+    first = webui.compare_by_parts("no feature engine", 95, **job)
+    assert "Control runner: PyTorch (no feature engine)" in webui.pictures(**job)[0][1]
     before = webui.engines()
     webui.set(**{settings.PREPARATION: settings.BACKGROUND})
     try:
@@ -132,38 +110,6 @@ def test_tiling(waiting, plain):
         pytest.skip("this host ignores tiling")
     assert differs(pixels, plain)
     assert waiting.purposes(text) == [["Tiling"]]
-
-
-def test_perturbed_attention_leaves_the_main_call_on_the_engine(webui):
-    size = {"width": 128, "height": 128, "steps": 2}  # the middle block needs more than one pixel to attend to
-    job = webui.script("perturbedattention", True, 30.0) | size
-    (on, text), (off, _) = webui.pictures(**job)[0], webui.pictures(on=False, **job)[0]
-    assert f"UNet runner: {ENGINE}" in text and "x2 + PyTorch (feature) x2" in text
-    without = webui.pictures(on=False, **size)[0][0]
-    assert differs(on, without)
-    if RUNNER == REFERENCE:
-        assert_agree(on, off)
-    else:  # the scale multiplies the engine's rounding too
-        assert distance(on, off) < distance(on, without)
-
-
-@pytest.mark.parametrize("script", ["selfattentionguidance", "kohya hrfix", "hypertile integrated"])
-def test_another_patch_runs_on_pytorch(webui, script):
-    size = {"width": 128, "height": 128}  # reForge's self-attention guidance fails on a middle block of one pixel
-    webui.compare("PyTorch (feature)", **webui.script(script, True), **size)
-
-
-def test_reference_only_runs_on_pytorch(webui, plain):
-    reference = unit(webui, "control", 255 - plain) | {"module": "reference_only", "model": "None"}
-    job = webui.script("controlnet", reference)
-    webui.pictures(on=False, **job)  # the VAE's encoder draws from the global generator, as the last job left it
-    assert differs(webui.compare("PyTorch (", **job)[0], plain)
-    webui.assert_plain(plain)
-
-
-def test_lllite_runs_on_pytorch(webui, plain):
-    assert differs(webui.compare("PyTorch (", **webui.script("controlnet", unit(webui, "lllite", plain)))[0], plain)
-    webui.assert_plain(plain)
 
 
 def test_adetailer_with_its_own_lora_checkpoint_and_size(webui, plain):

@@ -60,7 +60,7 @@ def test_a_picture_on_pytorch_does_not_record_it(webui, cached):
         _, text = cached()
     finally:
         webui.ask("/probe/undo", {})
-    assert "UNet runner: PyTorch (modified)" in text
+    assert "% with PyTorch (probe)" in text
     assert "aching" not in text
 
 

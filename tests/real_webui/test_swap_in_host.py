@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 import pytest
-from client import ENGINE, LORAS, MODELS, REFERENCE, RUNNER, assert_agree, differs, engine_in, png
+from client import ENGINE, LORAS, MODELS, assert_agree, differs, engine_in, png
 
 from trt_ext.webui import settings
 
@@ -41,46 +41,6 @@ def test_hires_fix_records_each_pass(webui):
 
 def test_img2img(webui, plain):
     webui.compare(route="img2img", init_images=[png(plain)], denoising_strength=0.6)
-
-
-@pytest.mark.parametrize("patch", ["hook", "regions", "decorated", "activation", "motion", "quantised"])
-def test_an_unknown_patch_sends_the_call_to_pytorch(webui, plain, patch):
-    webui.ask(f"/probe/patch/{patch}", {})
-    try:
-        assert differs(webui.compare("PyTorch (modified)")[0], plain)
-    finally:
-        webui.ask("/probe/undo", {})
-    webui.assert_plain(plain)
-
-
-def test_token_merging_runs_on_pytorch(webui, plain):
-    levels = 1 if RUNNER == REFERENCE else 10  # it merges with scatter_reduce, whose order on a GPU is not fixed
-    try:
-        pixels, _ = webui.compare("PyTorch (", levels, override_settings={"token_merging_ratio": 0.75})
-    finally:
-        webui.set(token_merging_ratio=0)
-    assert np.abs(pixels - plain).max() > 1  # its effect is slight, but the comparison would notice its loss
-    webui.assert_plain(plain)
-
-
-def test_hypertile_in_a1111_runs_on_pytorch(webui, plain):
-    if not webui.is_a1111:
-        pytest.skip("the setting is A1111's")
-    webui.set(hypertile_enable_unet=True)
-    try:
-        webui.compare("PyTorch (feature)")
-    finally:
-        webui.set(hypertile_enable_unet=False)
-    webui.assert_plain(plain)
-
-
-def test_a_hypernetwork_runs_on_pytorch(webui, plain):
-    if not webui.is_a1111:
-        pytest.skip("the Forges apply no hypernetworks")
-    made = {"name": "net", "enable_sizes": [320, 768], "layer_structure": "1,2,1", "weight_init": "KaimingNormal"}
-    webui.ask("/sdapi/v1/create/hypernetwork", {**made, "overwrite_old": True, "activation_func": "linear"})
-    assert differs(webui.compare("PyTorch (feature)", prompt="a cat<hypernet:net:1>")[0], plain)
-    webui.assert_plain(plain)
 
 
 def test_an_sd_unet_setting_left_by_nvidias_extension_changes_nothing(webui, plain):

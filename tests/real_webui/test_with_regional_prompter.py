@@ -2,12 +2,19 @@
 
 from client import ENGINE, LORAS, assert_agree, differs
 
-LATENT_MODE = (True, False, "Matrix", "Columns", "Mask", "Prompt", "1,1", "0.2", False, False, False, "Latent")
+COLUMNS = (True, False, "Matrix", "Columns", "Mask", "Prompt", "1,1", "0.2", False, False, False)
+
+
+def test_attention_mode_leaves_all_but_cross_attention_on_the_engine(webui, plain):
+    job = {"prompt": "a cat BREAK a dog", "width": 128, "steps": 2}
+    regions = webui.script("regional prompter", *COLUMNS, "Attention")
+    assert differs(webui.compare_by_parts("sd-webui-regional-prompter", 40, 95, **regions, **job), webui.plain(**job))
+    webui.assert_plain(plain)
 
 
 def test_each_region_gets_its_own_lora(webui, plain):
     """It rewrites the strengths of unmerged LoRAs between the calls of one step."""
-    job = webui.script("regional prompter", *LATENT_MODE) | {"width": 128, "steps": 3}
+    job = webui.script("regional prompter", *COLUMNS, "Latent") | {"width": 128, "steps": 3}
     regional = f"a cat <lora:{LORAS[0]}:1> BREAK a dog <lora:{LORAS[1]}:1>"
 
     def picture(on, prompt=regional):
@@ -16,6 +23,6 @@ def test_each_region_gets_its_own_lora(webui, plain):
 
     (on, text), (off, _) = picture(True), picture(False)
     assert_agree(on, off)
-    assert ENGINE in text and "PyTorch (changing)" in text
+    assert ENGINE in text and "% with PyTorch (changing)" in text
     assert differs(off, picture(False, "a cat BREAK a dog")[0])
     webui.assert_plain(plain)

@@ -103,7 +103,10 @@ def author_of(patch: Any) -> Any:
     """As `source_of`, but through partials and torch's decorators. It serves to name a patch, not to judge one."""
     while isinstance(patch, partial) or (_source(source_of(patch))[1] == "torch" and hasattr(patch, "__wrapped__")):
         patch = patch.func if isinstance(patch, partial) else patch.__wrapped__
-    return source_of(patch)
+    source = source_of(patch)
+    if isinstance(source, type) and not file_of(source):  # A WebUI's scripts are no imported modules.
+        return next((each for each in vars(source).values() if isinstance(each, FunctionType)), source)
+    return source
 
 
 def file_of(code: Any) -> str:

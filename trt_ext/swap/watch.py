@@ -179,7 +179,8 @@ class Watch:
         if what := None if is_aside else self._rules.objection(module):
             culprit = what if what in self._rules.features else ""
         elif not is_aside and self._is_foreign(kind := type(module)):
-            what, culprit = f"the class {kind.__name__} from {trust.culprit(kind)}", trust.extension_of(kind)
+            author = author_of(kind)
+            what, culprit = f"the class {kind.__name__} from {trust.culprit(author)}", trust.extension_of(author)
         elif patch := self._patch_on(module):
             slot, author = patch[0], author_of(patch[1])
             what = f"{'a hook from' if slot == 'hook' else f'its {slot} replaced by'} {trust.culprit(author)}"
