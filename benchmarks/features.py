@@ -1,4 +1,4 @@
-"""What ControlNet and LoRAs cost on the engine, beside eager diffusers. The ControlNet and LoRAs are random.
+"""What ControlNet, LoRAs and patches cost on the engine, beside eager diffusers. The ControlNet and LoRAs are random.
 
 usage: python -m benchmarks.features CHECKPOINT [--size PIXELS] [--steps N]
 """
@@ -10,6 +10,7 @@ import json
 import statistics
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -45,7 +46,16 @@ def compare(pipe: Any, step: Callable[[Inputs], torch.Tensor], inputs: Inputs, s
         ours = statistics.median(milliseconds(step, inputs, steps))
     if reason := next((each.reason for each in (swap, *swap.controlnets) if each.pytorch_calls), None):
         raise SystemExit(reason)
-    return {"eager_ms": eager, "engine_ms": ours, "speedup": eager / ours}
+    return {"eager_ms": eager, "engine_ms": ours, "speedup": eager / ours, "share": swap.share}
+
+
+def patched(unet: Any, inputs: Inputs, steps: int, ending: str) -> dict[str, float]:
+    """With a hook that does nothing on each layer whose name has this ending, so that it runs block by block."""
+    with ExitStack() as hooks:
+        for name, layer in unet.named_modules():
+            if name.endswith(ending):
+                hooks.enter_context(layer.register_forward_hook(lambda *_: None))
+        return compare(unet, lambda call: call.through(unet), inputs, steps)
 
 
 def lora_change(unet: Any, inputs: Inputs, steps: int, change: Callable[[], object]) -> float:
@@ -93,6 +103,8 @@ def main() -> None:
             weight.data = weight.data.clone()
 
     result: dict[str, Any] = {"plain": compare(unet, lambda call: call.through(unet), inputs, args.steps)}
+    result["patched_between_blocks"] = patched(unet, inputs, args.steps, "conv_in")
+    result["patched_cross_attention"] = patched(unet, inputs, args.steps, "attn2.to_q")
     result["merged_lora_change_ms"] = lora_change(unet, inputs, args.steps, move_weights)
     for name in "ab":
         unet.add_adapter(LoraConfig(r=32, target_modules=_LORA_LAYERS, init_lora_weights=False), name)
