@@ -20,7 +20,15 @@ from ..swap.translator import Arguments, Forward, Run
 from ..swap.trust import Trust, places_of
 from ..swap.watch import Rules
 from . import mikubill
-from .ldm import Adapter, ControlNetTranslator, DenoiserTranslator, denoiser_arguments, first_used
+from .ldm import (
+    TOKEN_MERGING,
+    Adapter,
+    ControlNetTranslator,
+    DenoiserTranslator,
+    denoiser_arguments,
+    first_used,
+    token_merging,
+)
 from .parts import Given, UNetParts
 
 _HYPERTILE = "__webui_hypertile_params"
@@ -43,7 +51,9 @@ class A1111(Adapter):
         """Of its built-in extensions only the one for LoRAs is trusted: we have it merge them before each call."""
         places = [root / "modules", root / "extensions-builtin" / "Lora", *places_of("ldm", "sgm")]
         trust = Trust(places, extensions)
-        self.rules = Rules(trust, watched=("ipadapter_hacks",), harmless=_is_harmless, trims_after_conv=True)
+        self.rules = Rules(
+            trust, token_merging, ("ipadapter_hacks",), _is_harmless, trims_after_conv=True, features=[TOKEN_MERGING]
+        )
 
     def denoiser(self) -> nn.Module | None:
         return getattr(getattr(sd_models.model_data.sd_model, "model", None), "diffusion_model", None)

@@ -23,7 +23,15 @@ from ..swap.reasons import Reason, Why, using
 from ..swap.trust import Owner, Trust, author_of, file_of
 from ..swap.watch import Rules
 from . import forge_patches
-from .ldm import Adapter, ControlNetTranslator, DenoiserTranslator, denoiser_arguments, first_used
+from .ldm import (
+    TOKEN_MERGING,
+    Adapter,
+    ControlNetTranslator,
+    DenoiserTranslator,
+    denoiser_arguments,
+    first_used,
+    token_merging,
+)
 from .parts import Given, UNetParts
 
 # Entries of transformer_options that describe the call and change nothing in it.
@@ -49,7 +57,7 @@ _TITLES = {
     "freeu": "FreeU",
     "freelunch": "FreeU",
     "hypertile": "Hypertile",
-    "tomesd": "Token merging",
+    "tomesd": TOKEN_MERGING,
     "fooocus_inpaint": "Fooocus inpaint",
 }
 
@@ -64,9 +72,7 @@ def _objection(module: Module) -> str | None:
     is_matrix = getattr(getattr(module, "weight", None), "ndim", 0) > 1
     if not is_matrix and any(_derivation(module, leaf) for leaf in ("weight", "bias")):
         return "a LoRA that is not merged into its weights"  # whether a norm applies one depends on the host
-    if "ToMe" in type(module).__name__:
-        return "Token merging"
-    return None
+    return token_merging(module)
 
 
 def _weight_functions(layer: Module) -> list[Any]:

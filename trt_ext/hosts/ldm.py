@@ -23,6 +23,7 @@ from ..swap.watch import Rules
 from .hints import Hints
 from .parts import Given, UNetParts
 
+TOKEN_MERGING = "Token merging"
 _DENOISER_ARGUMENTS = ("x", "timesteps", "context", "y", "control", "transformer_options")
 _CONTROLNET_ARGUMENTS = ("x", "hint", "timesteps", "context", "y")
 
@@ -150,6 +151,11 @@ class ControlNetTranslator(Translator):
         elif is_union:
             inputs[TASK] = sample.new_zeros(1, network.architecture.time_channels)
         return inputs
+
+
+def token_merging(module: Module) -> str | None:
+    """The objection to a block whose class tomesd has replaced."""
+    return TOKEN_MERGING if "ToMe" in type(module).__name__ else None
 
 
 def denoiser_arguments(arguments: Arguments) -> Given:
