@@ -93,7 +93,7 @@ def main() -> None:
     del inputs, expected
     after = memory_without(unet, device)
     print(json.dumps({**calls, "mib_before": before, "mib_along": along, "mib_after": after}, indent=1))
-    sys.exit(worst > UNET.tolerance or swap.pytorch_calls > 0)
+    sys.exit(worst > UNET.tolerance or swap.pytorch_calls > 0 or 0 < swap.share < 1)
 
 
 if __name__ == "__main__":

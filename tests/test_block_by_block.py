@@ -2,6 +2,7 @@
 
 import random
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import accelerate
@@ -19,10 +20,14 @@ from trt_ext.cli.pytorch import Inputs
 from trt_ext.engines.loaded import LoadedEngine
 from trt_ext.engines.profile import Shape
 from trt_ext.errors import RunError
+from trt_ext.hosts.parts import UNetParts
 from trt_ext.models.table import interface_of
 from trt_ext.models.unet.live import recognise_module
-from trt_ext.swap import part_runner
+from trt_ext.swap import part_runner, trial
 from trt_ext.swap.call import relative_error
+from trt_ext.swap.reasons import Why
+from trt_ext.swap.swap import Swap
+from trt_ext.swap.translator import Translator
 
 BLOCK = "mid_block.attentions.0.transformer_blocks.0"
 KEY = "middle_block.1.transformer_blocks.0"
@@ -224,6 +229,50 @@ def test_a_patch_may_resize_a_map_as_kohyas_fix_does(swap, unet, runner, slices)
         assert ("middle_block.0" in slices) == is_covered and "middle_block.2" in slices
 
 
+def test_a_size_outside_the_ranges_costs_no_comparison(swap, unet, runner, monkeypatch):
+    compared, own = [], part_runner.compare
+    monkeypatch.setattr(
+        part_runner, "compare", lambda engine, call, *more: compared.append(1) or own(engine, call, *more)
+    )
+    inputs, resize = Inputs.random(unet, tiny.SHAPE), torch.nn.functional.interpolate
+    unet.mid_block.register_forward_pre_hook(lambda module, args: (resize(args[0], (40, 40)), *args[1:]))
+    unet.mid_block.register_forward_hook(lambda module, args, result: resize(result, (4, 4)))
+    through(unet, inputs)
+    compared.clear()
+    assert_matches(swap, unet, runner, inputs)
+    assert not compared
+
+
+def test_a_patch_may_give_a_part_more_rows_than_the_engine_takes(swap, unet, runner, slices):
+    """Forge Couple repeats the queries for each region."""
+    attention = unet.get_submodule(f"{BLOCK}.attn2")
+
+    def repeat(module, args, more):
+        prompts = more["encoder_hidden_states"]
+        regions = torch.cat([prompts, -prompts, prompts.flip(0), 2 * prompts])
+        return (args[0].repeat(4, 1, 1),), more | {"encoder_hidden_states": regions}
+
+    attention.register_forward_pre_hook(repeat, with_kwargs=True)
+    attention.register_forward_hook(lambda module, args, result: result.unflatten(0, (4, -1)).mean(0))
+    assert_matches(swap, unet, runner)
+    assert f"{KEY}.attn2" in slices
+
+
+def test_an_argument_of_sdxls_own_code_is_idle_only_at_zero():
+    parts, name = UNetParts(None, None), "n_times_crossframe_attn_in_self"
+    assert [parts.is_idle(name, value, ()) for value in (0, 2)] == [True, False]
+
+
+def test_weights_that_keep_changing_are_not_compared_at_each_step(swap, unet, runner, monkeypatch):
+    inputs, marks = Inputs.random(unet, tiny.SHAPE), [0]
+    monkeypatch.setattr(Translator, "weights_mark", lambda self: marks[0])
+    with hooking(unet.conv_in):
+        for marks[0] in range(6):
+            unet.mid_block.resnets[0].conv1.weight.data.mul_(1.1)
+            assert_matches(swap, unet, runner, inputs)
+    assert swap._pass.record.checks == 3
+
+
 class Sharper(AttnProcessor2_0):
     def __call__(self, attn, hidden_states, *args, **kwargs):
         return super().__call__(attn, 2 * hidden_states, *args, **kwargs)
@@ -365,6 +414,33 @@ def test_the_host_runs_the_parts_at_which_it_is_faster(swap, unet, runner, slice
         through(unet, inputs)
     assert not races
     assert {key for key in slices if key.startswith("middle")} == {"middle_block.0", f"{KEY}.ff", "middle_block.2"}
+
+
+@pytest.mark.parametrize("walk_seconds", [0.5, 2])
+def test_the_host_runs_where_the_whole_call_is_slower_block_by_block(swap, unet, slices, monkeypatch, walk_seconds):
+    clock, own, inputs = SimpleNamespace(seconds=0, day=0), Swap.part_runner, Inputs.random(unet, tiny.SHAPE)
+
+    def not_insisting(*arguments):
+        runner, need = own(*arguments)
+        return runner._replace(insists=False), need
+
+    def tick(*_):
+        clock.seconds += walk_seconds if slices else 1
+        slices.clear()
+
+    def shares(count):
+        return [(through(unet, inputs), swap.share > 0)[1] for _ in range(count)]
+
+    monkeypatch.setattr(Swap, "part_runner", not_insisting)
+    monkeypatch.setattr(part_runner, "race", lambda on_engine, call: (1, 2))
+    monkeypatch.setattr(trial, "now", lambda device: clock.seconds)
+    monkeypatch.setattr(trial, "time", SimpleNamespace(monotonic=lambda: clock.day))
+    unet.conv_out.register_forward_hook(tick)
+    assert shares(6) == [True] * 4 + [False] * 2 and swap.reason == Why.TIMING.value
+    assert shares(3) == [walk_seconds < 1] * 3
+    assert ("1000.0 ms against 2000.0 ms block by block" in swap.reason) == (walk_seconds > 1)
+    clock.day += 1801
+    assert shares(1) == [True]
 
 
 def test_a_part_that_a_patch_takes_gradients_through_runs_on_pytorch(swap, unet, runner):

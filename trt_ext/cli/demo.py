@@ -56,10 +56,10 @@ def run(args: argparse.Namespace) -> Report:
         with Acceleration(unet, cache, runner, baked=False, build=False, insist=True) as acceleration:
             result, engine_ms = _sample(unet)
     error = relative_error(result, expected)
-    ok = not acceleration.pytorch_calls and error < (1e-4 if runner == REFERENCE else UNET.tolerance)
+    ok = acceleration.share == 1 and error < (1e-4 if runner == REFERENCE else UNET.tolerance)
     label = Toolchain(runner).label
     lines = [f"Engine {entry.id} ({entry.toolchain.label}, {entry.profile}) is in {entry.path.parent}."]
-    if acceleration.pytorch_calls:
+    if acceleration.reason:
         lines.append(f"The engine did not run. {acceleration.reason}")
     else:
         lines.append(f"{_STEPS} sampling steps of a small UNet with random weights, on {label} and on PyTorch:")

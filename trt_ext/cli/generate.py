@@ -111,14 +111,15 @@ def run(args: argparse.Namespace) -> Report:
         "seconds": time.perf_counter() - started,
         **{
             name: getattr(acceleration, name)
-            for name in ("runner", "engine", "reason", "engine_calls", "pytorch_calls", "cached_calls")
+            for name in ("runner", "engine", "share", "reason", "engine_calls", "pytorch_calls", "cached_calls")
         },
         "scheduler": type(pipe.scheduler).__name__,
         "prediction": prediction.kind if prediction else None,
         "fp8": args.fp8 and not fp8_reason,
         "fp8_reason": fp8_reason,
     }
-    ran = f"The UNet ran on {_LABELS[data['runner']]}{' in FP8' * data['fp8']}."
+    subject = f"{data['share']:.0%} of the UNet" if 0 < data["share"] < 1 else "The UNet"
+    ran = f"{subject} ran on {_LABELS[data['runner']]}{' in FP8' * data['fp8']}."
     sampled = prediction and f"It was sampled as {prediction.kind}, according to {prediction.source}."
     sentences = [f"Wrote {output}.", sampled, ran, data["reason"]]
     if fp8_reason:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any, Protocol
 
@@ -98,11 +98,10 @@ class LoadedEngine:
             return self._slices[key][0]
 
     def run_slice(
-        self, key: str, feed: Sequence[Tensor], weights: Binding, as_graph: bool, kernels: KernelOptions
+        self, key: str, inputs: Mapping[str, Tensor], weights: Binding, as_graph: bool, kernels: KernelOptions
     ) -> Tensor:
-        """Raises `ProfileError` for sizes that the engine does not cover."""
+        """The caller has checked the shapes against the slice's ranges."""
         program = self.slice(key)
-        inputs = dict(zip(program.inputs, feed, strict=True))
         with self._lock, section("infer"):
             _check_weights(program, weights)
             session = self._session(program, _shapes(inputs), kernels, self._slices[key][1], _KEPT_SHAPES_OF_SLICES)
@@ -135,7 +134,7 @@ class LoadedEngine:
         key = *shapes.items(), *program.outputs, kernels
         session = kept.pop(key, None)
         if session is None:
-            if program is self.program or kept is not self._sessions:  # Step caching's deep features have no ranges.
+            if program is self.program:
                 program.check_shapes(shapes)
             if len(kept) >= most:
                 kept.pop(next(iter(kept))).close()

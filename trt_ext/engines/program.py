@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
-from ..errors import ProfileError
+from ..errors import ProfileError, RunError
 
 Sizes = tuple[int, ...]
 Corners = tuple[Sizes, Sizes, Sizes]  # an input's minimum, optimum and maximum shape
@@ -93,6 +93,8 @@ class Program:
 
     def slice(self, key: str) -> Program:
         """The steps that lead from a part's inputs to its output, as a program of their own."""
+        if key not in self.slices:
+            raise RunError(f"This engine cannot run {key} alone. Build it again.")
         *inputs, output = ends = self.slices[key]
         steps = self.steps_between([spec.name for spec in inputs], [output.name])
         weights = {name: self.weights[name] for step in steps for name in step.names.values() if name in self.weights}

@@ -23,7 +23,7 @@ from .torch_kernels import KernelOptions
 class TensorRtRunner:
     def __init__(self, file: EngineFile, device: torch.device, keeps_buffers: bool = True) -> None:
         """Without `keeps_buffers`, each shape borrows those for its inputs and outputs from the workspace."""
-        self.keeps_buffers = keeps_buffers
+        self.keeps_buffers, self.slice_bytes = keeps_buffers, 0
         self._pieces: TensorRtPieces | None = None
         self.plans: list[Any] = []
         card = gpu(device.index or 0) if device.type == "cuda" and torch.cuda.is_available() else None

@@ -33,6 +33,7 @@ class LoadedPlans(Protocol):
     choices: Choices
     held: dict[str, Tensor]
     keeps_buffers: bool
+    slice_bytes: int  # the most workspace that a slice with a CUDA graph has needed
 
 
 class TensorRtSession:
@@ -63,7 +64,7 @@ class TensorRtSession:
     def run(self, inputs: Mapping[str, Tensor], weights: Binding, as_graph: bool) -> dict[str, Tensor]:
         runner, workspace = self._runner, self._runner.workspace
         with workspace.lock, torch.cuda.device(runner.device):
-            block, caller = workspace.block(self._schedule.bytes), torch.cuda.current_stream(runner.device)
+            block, caller = workspace.block(self._bytes(as_graph)), torch.cuda.current_stream(runner.device)
             buffers = self._buffers(block)
             with workspace.borrowed_by(caller):
                 for name, value in inputs.items():
@@ -82,6 +83,14 @@ class TensorRtSession:
                 if replayed:
                     self._outlasts_other_shapes = all(map(torch.equal, replayed.values(), launched.values()))
                 return launched
+
+    def _bytes(self, as_graph: bool) -> int:
+        """A workspace that grew from slice to slice would move, and void the graphs of all earlier ones."""
+        runner = self._runner
+        if not (as_graph and len(self._program.weights) < len(runner.program.weights)):
+            return self._schedule.bytes
+        runner.slice_bytes = max(runner.slice_bytes, self._schedule.bytes)
+        return runner.slice_bytes
 
     def _outputs(self, buffers: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {name: buffers[name].clone() for name in self._program.outputs}

@@ -107,7 +107,7 @@ class _Translator(DenoiserTranslator):
         return Reason(Why.FEATURE, f"It has {name}.") if (name := first_used(extras)) else None
 
     def weights_mark(self) -> object:
-        return _weights_mark()
+        return self._merger.mark()
 
     def settle_weights(self, device: torch.device) -> None:
         self._merger.merge(self.module, device)
@@ -138,19 +138,28 @@ class _Merger:
     """A1111 merges a LoRA into a layer, or takes it out again, only when that layer runs."""
 
     def __init__(self) -> None:
-        self._merged: dict[nn.Module, object] = {}
+        self._mark: object = None
+        self._merged: set[nn.Module] = set()
+
+    def mark(self) -> object:
+        """Each call asks, also one that the host then makes alone, and so merges by itself."""
+        mark = sd_models.model_data.sd_model.sd_checkpoint_info, _loras()
+        if mark != self._mark:
+            self._mark, self._merged = mark, set()
+        return mark
 
     def merge(self, module: nn.Module, device: torch.device) -> bool:
         """Returns whether the module's weights are now those that PyTorch would compute with."""
-        mark, networks = _weights_mark(), sys.modules.get("networks")
-        if mark != self._merged.get(module) and hasattr(networks, "network_apply_weights"):
+        self.mark()
+        networks = sys.modules.get("networks")
+        if module not in self._merged and hasattr(networks, "network_apply_weights"):
             # A merge in RAM would fail in fp16, yet count as done.
             if any(weight.device.type != device.type for weight in module.parameters()):
                 return False
             for layer in module.modules():
                 if isinstance(layer, _LORA_LAYERS):
                     networks.network_apply_weights(layer)  # type: ignore[union-attr]
-        self._merged[module] = mark
+        self._merged.add(module)
         return True
 
 
@@ -161,10 +170,6 @@ def _obstacle_to_all() -> Reason | None:
     if _loras() and shared.opts.lora_functional:
         return Reason(Why.FEATURE, "It has a LoRA, and the setting lora_functional keeps it unmerged.")
     return None
-
-
-def _weights_mark() -> object:
-    return sd_models.model_data.sd_model.sd_checkpoint_info, _loras()
 
 
 def _loras() -> list[tuple[Any, ...]]:

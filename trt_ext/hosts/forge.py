@@ -38,7 +38,7 @@ from .parts import Given, UNetParts
 _DESCRIPTIVE = {
     *("cond_or_uncond", "cond_mark", "cond_indices", "uncond_indices", "uuids"),
     *("sigmas", "sample_sigmas", "sampling_sigmas"),
-    *("original_shape", "transformer_index", "block", "block_index", "n_heads", "dim_head"),
+    *("original_shape", "transformer_index", "block", "block_index", "activations_shape", "n_heads", "dim_head"),
 }
 _NESTED = ("patches", "patches_replace")  # These hold their patches by the name of the place.
 _OWN_CODE = ("modules", "modules_forge", "backend", "ldm_patched", "packages_3rdparty")
@@ -148,7 +148,8 @@ class _Translator(DenoiserTranslator):
         while unit is not None:
             models.append(getattr(unit, "control_model", None))  # a T2I-Adapter, which runs once a pass, has none
             unit = unit.previous_controlnet
-        return [ControlNetTranslator(model, self.rules) for model in dict.fromkeys(models) if isinstance(model, Module)]
+        modules = (model for model in dict.fromkeys(models) if isinstance(model, Module))
+        return [ControlNetTranslator(module, self.rules, _Parts) for module in modules]
 
     def obstacle(self, extras: Given) -> Reason | None:
         options = extras.get("transformer_options", {})

@@ -21,7 +21,7 @@ from ..swap.reasons import Reason, Refused, unusable
 from ..swap.translator import Arguments, Change, Forward, Run, Translator
 from ..swap.watch import Rules
 from .hints import Hints
-from .parts import Given, UNetParts
+from .parts import Given, UNetParts, parameters_of
 
 TOKEN_MERGING = "Token merging"
 _DENOISER_ARGUMENTS = ("x", "timesteps", "context", "y", "control", "transformer_options")
@@ -109,9 +109,9 @@ class DenoiserTranslator(Translator):
 
 
 class ControlNetTranslator(Translator):
-    def __init__(self, module: Module, rules: Rules) -> None:
+    def __init__(self, module: Module, rules: Rules, parts: type[UNetParts] = UNetParts) -> None:
         super().__init__(module, CONTROLNET, rules)
-        self.parts = UNetParts(rules, _controlnet_arguments)
+        self.parts = parts(rules, _controlnet_arguments)
         self._hints = Hints(module)
 
     def forget(self) -> None:
@@ -136,7 +136,8 @@ class ControlNetTranslator(Translator):
     def _guidance(self, network: Network, given: Given, sample: Tensor) -> dict[str, Tensor]:
         """Without a kind of control, Neo runs a Union model as a plain one. reForge takes an empty list then."""
         module, hint, is_union = self.module, given["hint"].to(sample.dtype), network.architecture.is_union
-        kinds = given.get("control_type", []) if is_union else None
+        default: list[int] | None = None if "control_type" in parameters_of(type(module).forward) else []
+        kinds = given.get("control_type", default) if is_union else None
         if kinds and max(kinds) >= len(module.task_embedding):
             raise unusable("a kind of control that this Union model lacks")
 

@@ -35,6 +35,8 @@ class UNetParts(PartTranslator):
 
     def is_idle(self, name: str, value: Any, names: Collection[str]) -> bool:
         """Whether a part whose code may read `names` computes the same without this further argument."""
+        if name == "n_times_crossframe_attn_in_self":  # SDXL's own code, which A1111 runs, always passes it.
+            return isinstance(value, int) and not value
         return value is None or (isinstance(value, dict) and not value)
 
     def wrap(self, module: Any, given: Given) -> Callable[[Tensor], Any]:

@@ -54,10 +54,25 @@ class ByParts(NamedTuple):
             served = runner.entry if isinstance(runner, PartRunner) else runner or Reason(Why.NO_ENGINE)
             outcomes[-1] = outcomes[-1]._replace(needs=(*outcomes[-1].needs, (need, served)))
         if isinstance(runner, PartRunner):
-            return self._walk(outline, runner, forward, outcomes, refusal)
+            return self._the_faster_way(outline, runner, forward, outcomes, refusal)
         if runner and runner.why in _FAILURES:
             outcomes[-1] = outcomes[-1]._replace(ran=runner)
         return forward()
+
+    def _the_faster_way(
+        self, outline: Call, runner: PartRunner, forward: Callable[[], Any], outcomes: list[Outcome], refusal: Reason
+    ) -> Any:
+        if runner.insists:
+            return self._walk(outline, runner, forward, outcomes, refusal)
+        trial = runner.done.trials[runner.entry, outline.shape, refusal.why, refusal.culprit, runner.is_tight]
+        objection, checks = trial.objection(), outcomes[-1].checks
+        with trial.timing(outline.device, is_walk=objection is None):
+            if objection:
+                outcomes[-1] = outcomes[-1]._replace(ran=objection)
+            result = forward() if objection else self._walk(outline, runner, forward, outcomes, refusal)
+        if outcomes[-1].checks > checks:
+            trial.restart()
+        return result
 
     def _walk(
         self, outline: Call, runner: PartRunner, forward: Callable[[], Any], outcomes: list[Outcome], refusal: Reason
@@ -92,12 +107,13 @@ class ByParts(NamedTuple):
         inputs = translator.parts and translator.model.division and translator.parts.outline(arguments)
         if not (inputs and translator.parts):
             return None
-        if state.division is None or state.division.mark != translator.weights_mark():
+        if state.division is None:
             try:
                 parts = Parts.of(translator.module, translator.model, translator.parts.rules, self.watch.parts)
             except (ModelError, KeyError, AttributeError):  # An extension can put any object anywhere.
                 parts = None
             state.division = Division(parts, translator.weights_mark())
+        state.division.follow(translator.weights_mark())
         if (parts := state.division.parts) is None:
             return None
         return Call(parts.network, parts.network.architecture, inputs, lambda inputs: None)

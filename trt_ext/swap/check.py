@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,9 +18,8 @@ from . import verdicts
 from .call import Call, Result
 from .comparison import Run, compare, race, telling
 from .reasons import Reason, Refused, Why
+from .trial import LOSS_SECONDS, Trial
 from .verdicts import Verdict
-
-LOSS_SECONDS = 1800
 
 
 @dataclass
@@ -32,6 +32,7 @@ class Comparisons:
     losses: dict[object, tuple[Speed, float]] = field(default_factory=dict)  # with the time until which each holds
     doubted: set[object] = field(default_factory=set)  # the parts' weights that have failed at some size
     part_races: dict[object, tuple[Reason | None, float]] = field(default_factory=dict)  # likewise, None for a win
+    trials: defaultdict[object, Trial] = field(default_factory=lambda: defaultdict(Trial))
     count: int = 0
 
 

@@ -154,15 +154,17 @@ def _in_fp32(call: Call) -> Result | None:
     return exact if is_finite(exact) else None
 
 
-def _milliseconds(step: Callable[[], object], device: torch.device, runs: int) -> float:
-    def now() -> float:
-        if device.type == "cuda":
-            torch.cuda.current_stream(device).synchronize()
-        return time.perf_counter()
+def now(device: torch.device) -> float:
+    """The time in seconds, once the device has done its work so far."""
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
+    return time.perf_counter()
 
+
+def _milliseconds(step: Callable[[], object], device: torch.device, runs: int) -> float:
     times: list[float] = []
     while len(times) < runs and sum(times) < _TIMING_SECONDS:
-        start = now()
+        start = now(device)
         step()
-        times.append(now() - start)
+        times.append(now(device) - start)
     return round(1000 * statistics.median(times), 3)

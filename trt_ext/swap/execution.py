@@ -22,6 +22,7 @@ from .comparison import tolerance_of
 from .deep_features import shallow_step
 from .fp8 import Calibrations
 from .reasons import Reason, Refused, Why
+from .rows import run_by_rows
 from .state import PassState
 from .weights import room_for
 
@@ -83,7 +84,9 @@ class Execution:
         weights = self.weights_for(entry, state, call)
         engine = self.engine(entry, call.device)
         run = partial(engine.run, weights=weights, as_graph=call.model.replays, part=part, kernels=kernels)
-        outputs = _run_in_parts(run, call.feed() | more, engine.program.inputs[SAMPLE].max[0])
+        outputs = run_by_rows(
+            lambda feed: list(run(feed).values()), call.feed() | more, engine.program.inputs[SAMPLE].max[0]
+        )
         if state.is_tight_on(engine.device):  # torch mostly gives the same block back, so the CUDA graph stays valid
             engine.release_memory()
         return outputs
@@ -106,12 +109,3 @@ def _load(cache: EngineCache, entry: Entry, device: torch.device) -> Runner:
     except DamagedError:
         cache.damaged.add(entry)
         raise
-
-
-def _run_in_parts(run: Callable[..., dict[str, Tensor]], feed: dict[str, Tensor], most: int) -> list[Tensor]:
-    """A batch of more than `most` rows is run in equal parts, which share one CUDA graph."""
-    if (rows := len(feed[SAMPLE])) <= most:
-        return list(run(feed).values())
-    parts = zip(*(value.tensor_split(-(-rows // most)) for value in feed.values()), strict=True)
-    outputs = [run(dict(zip(feed, each, strict=True))).values() for each in parts]
-    return list(map(torch.cat, zip(*outputs, strict=True)))

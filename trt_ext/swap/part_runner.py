@@ -14,16 +14,19 @@ from torch import Tensor
 from ..engines.binding import Binding, is_plain
 from ..engines.cache import Entry
 from ..engines.loaded import LoadedEngine
+from ..engines.program import Program
 from ..engines.toolchain import REFERENCE
 from ..engines.torch_kernels import KernelOptions
 from ..errors import ProfileError
 from ..models.parts import Operands, Part
 from .call import SAMPLE, Call, Inputs
-from .check import LOSS_SECONDS, Comparisons
+from .check import Comparisons
 from .comparison import compare, race
 from .network import Network
 from .reasons import Reason, Refused, Why, unusable
+from .rows import Feed, batches, run_by_rows
 from .translator import PartCall
+from .trial import LOSS_SECONDS
 
 _CONDITION = "condition"
 
@@ -72,12 +75,30 @@ class PartRunner(NamedTuple):
         if refusal := self.done.failed.get((sized, weighted)) or (time.monotonic() < until and loss):
             raise Refused(refusal)
         result = None
+        if sized not in self.done.passed:
+            self._require_cover(part, given.operands)
         if not self.done.passed.issuperset((sized, weighted)) or weighted in self.done.doubted:
             result = self._compare(part, call, on_engine, (sized, weighted), as_graph)
         engine = partial(on_engine, call, self._is_precise(weighted))
         if not self.insists and (loss or raced not in self.done.part_races):
             self._race(part, call, lambda: (look(), engine()), raced)
         return engine() if result is None else result
+
+    def _require_cover(self, part: Part, operands: Operands) -> None:
+        """It comes before a comparison, which would run the host's module in vain."""
+        program = self.engine.slice(part.key)
+        try:
+            for batch in batches(self._feed(part, operands), _most_rows(program)):
+                program.check_shapes({name: tuple(value.shape) for name, value in batch.items()})
+        except ProfileError:
+            raise Refused(Reason(Why.NOT_COVERED, f"A {part.kind.name} gets a size outside its ranges.")) from None
+
+    def _feed(self, part: Part, operands: Operands) -> Feed:
+        inputs = self.engine.slice(part.key).inputs
+        feed = part.kind.feed(operands, [spec.max for spec in inputs.values()])
+        if feed is None or len(feed) != len(inputs) or not all(value.ndim for value in feed):
+            raise unusable(f"tensors of unusual shapes in a {part.kind.name}")
+        return dict(zip(inputs, feed, strict=True))
 
     def _compare(
         self, part: Part, call: Call, on_engine: Callable[..., Tensor], keys: tuple[object, object], replays: bool
@@ -130,14 +151,14 @@ class PartRunner(NamedTuple):
     ) -> Tensor:
         """Copies are made at each call, as the host makes its own, so none can be stale."""
         program, network = self.engine.slice(part.key), call.network
-        feed = part.kind.feed(_operands(given, call.inputs), [spec.max for spec in program.inputs.values()])
-        if feed is None or len(feed) != len(program.inputs):
-            raise unusable(f"tensors of unusual shapes in a {part.kind.name}")
         weights = Binding({key: self._placed(call, key) if copies else network[key] for key in program.weights})
+        kernels = self.kernels._replace(precise=precise)
         try:
-            result = self.engine.run_slice(part.key, feed, weights, as_graph, self.kernels._replace(precise=precise))
-        except ProfileError:
-            raise Refused(Reason(Why.NOT_COVERED, f"A {part.kind.name} gets a size outside its ranges.")) from None
+            (result,) = run_by_rows(
+                lambda feed: [self.engine.run_slice(part.key, feed, weights, as_graph, kernels)],
+                self._feed(part, _operands(given, call.inputs)),
+                _most_rows(program),
+            )
         finally:
             if self.is_tight:
                 self.engine.release_memory()
@@ -150,6 +171,10 @@ class PartRunner(NamedTuple):
         """It crosses the bus in the type in which it is stored."""
         weight = call.network.value(key).to(call.device, non_blocking=_is_safe(call)).to(self._dtype)
         return weight if is_plain(weight, self._dtype) else weight.clone(memory_format=torch.contiguous_format)
+
+
+def _most_rows(program: Program) -> int:
+    return next(iter(program.inputs.values())).max[0]
 
 
 def _is_safe(call: Call) -> bool:

@@ -23,6 +23,7 @@ class Why(Enum):
     UNCHECKED = "PyTorch's own result is not finite, so the engine cannot be checked against it."
     WRONG = "The engine's result differs from PyTorch's."
     SLOWER = "PyTorch is faster than the engines for this size."
+    TIMING = "Two steps ran on PyTorch, to see whether it is faster."
     FAILED = "The engine failed."
     NOT_FINITE = "The engine's result was not finite, so PyTorch did that step again."
     BYPASSED = "The calls no longer reach the engine."

@@ -40,7 +40,7 @@ def choose(entries: Sequence[Entry], call: Call, check: Check, measure_again: bo
     def is_slower(speed: Speed) -> bool:
         return speed.engine_ms >= speed.pytorch_ms and not options.insist
 
-    for entry in sorted(covering, key=lambda entry: precedence(entry, options.baked)):
+    for entry in sorted(covering, key=lambda entry: _precedence(entry, options.baked)):
         try:
             speed = None if measure_again else check.known_speed(entry)
             if not (speed and is_slower(speed)):
@@ -56,7 +56,7 @@ def choose(entries: Sequence[Entry], call: Call, check: Check, measure_again: bo
     return Route(refusals[0])
 
 
-def precedence(entry: Entry, wants_baked: bool) -> tuple[object, ...]:
+def _precedence(entry: Entry, wants_baked: bool) -> tuple[object, ...]:
     """Today's graph comes first. Then comes what the user has asked for: baked weights, and the narrowest ranges."""
     is_shared, (low, _, high) = entry.kind == "shared", entry.profile.corners
     spans = [most - least + 1 for least, most in zip(low, high, strict=True)]

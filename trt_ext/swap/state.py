@@ -13,7 +13,7 @@ from .part_runner import Addresses
 from .parts import Parts
 from .reasons import Reason
 from .step_caching import StepCaching
-from .weights import Weights, is_tight
+from .weights import FOLLOWED_CHANGES, Weights, is_tight
 
 
 class Options(NamedTuple):
@@ -35,6 +35,14 @@ class Division:
     is_precise: bool = False  # The whole network needs kernels that accumulate in fp32 for these weights.
     addresses: Addresses = field(default_factory=Addresses)
     failure: Reason | None = None  # It holds for the rest of the pass.
+    _changes: int = 0
+
+    def follow(self, mark: object) -> None:
+        """New weights are compared with PyTorch anew, unless they keep changing within the pass."""
+        if mark != self.mark:
+            self.mark, self._changes = mark, self._changes + 1
+            if self._changes <= FOLLOWED_CHANGES:
+                self.checkpoint = None
 
 
 @dataclass

@@ -27,7 +27,7 @@ from .network import Outdated
 from .outcome import MENDED_BY_A_BUILD, Need, Outcome
 from .part_runner import PartRunner
 from .reasons import Reason, Refused, Why, wrong_precision
-from .router import Route, choose, not_covered, precedence
+from .router import Route, choose, not_covered
 from .setbacks import Setbacks
 from .stamp import digest
 from .state import Options, PassState
@@ -165,11 +165,11 @@ class Swap:
         self._comparisons = Comparisons(count=self._comparisons.count)
 
     def _for_parts(self, need: Need) -> Entry | Reason:
-        """Only the shared engines of today's graph have slices."""
+        """Only the shared engines of today's graph have slices. A patch may add rows, so the widest comes first."""
         usable = (e for e in self._listed() if e.is_current and not e.fingerprint and e not in self.cache.damaged)
         entries = [entry for entry in usable if entry.architecture == need.architecture.id]
         covering = [entry for entry in entries if not entry.profile.gaps(need.shape)]
-        return min(covering, key=lambda e: precedence(e, False)) if covering else not_covered(entries, need.shape)
+        return max(covering, key=lambda e: e.profile.corners[2]) if covering else not_covered(entries, need.shape)
 
     def _execute(self, plan: _Plan, state: PassState, caches: bool) -> Answer:
         call, route = plan.call, plan.route

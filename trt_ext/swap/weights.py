@@ -26,7 +26,7 @@ _SPARE_BYTES = 2 * 2**30  # for the picture itself: on Windows a full card crawl
 _FEW_BYTES = 256 * 2**20
 _SPARE_BESIDE_FEW = 768 * 2**20
 # Making the copies costs several steps. After so many changes in a pass, they wait for so many calls without one.
-_FOLLOWED_CHANGES, _STEADY_CALLS = 2, 4
+FOLLOWED_CHANGES, _STEADY_CALLS = 2, 4
 
 
 def is_tight(device: torch.device) -> bool:
@@ -168,7 +168,7 @@ class Weights:
 
     @property
     def _keep_changing(self) -> bool:
-        return self.changes - self._changes_before_pass > _FOLLOWED_CHANGES and self._steady_calls < _STEADY_CALLS
+        return self.changes - self._changes_before_pass > FOLLOWED_CHANGES and self._steady_calls < _STEADY_CALLS
 
     def _look_unchanged(self, stream: torch.cuda.Stream | None) -> Network:
         changes = self.changes
