@@ -34,16 +34,7 @@ KEY = "middle_block.1.transformer_blocks.0"
 CLOSE = {"onnxruntime": 1e-5, "tensorrt": 0.015}
 
 
-@pytest.fixture
-def unet(runner):
-    return tiny.unet(runner=runner)
-
-
-@pytest.fixture
-def swap(unet, runner, common_cache):
-    tiny.engine_for(unet, common_cache, runner=runner)
-    with tiny.swapped(unet, common_cache, runner) as acceleration:
-        yield acceleration
+unet, swap = test_accelerate.unet, test_accelerate.swap  # fixtures
 
 
 @pytest.fixture

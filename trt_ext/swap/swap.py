@@ -119,9 +119,8 @@ class Swap:
         try:
             entry = self._for_parts(need)
             if isinstance(entry, Reason):
-                return None if state.options.waits and need not in state.builds else state.builds.get(
-                    need
-                ) or entry, need
+                waits = state.options.waits and need not in state.builds
+                return (None if waits else state.builds.get(need) or entry), need
             if reason := division.failure or self._setbacks.standing(entry, device):
                 return reason, need
             self._by_parts.add(entry)
