@@ -110,7 +110,11 @@ def error_in_fp16(module, half, inputs):
 @pytest.mark.parametrize("half", INPUTS)
 def test_the_fp16_graph_holds_where_pytorch_overflows(half):
     module, inputs = getattr(overflow(small()), half), INPUTS[half][:1, :, :16, :8]
-    assert not copy.deepcopy(module).half()(inputs.half()).isfinite().all()
+    rounding = copy.deepcopy(module)  # Torch 2.1 cannot convolve in fp16 on a CPU, so each result is rounded to that.
+    for layer in rounding.modules():
+        if isinstance(layer, torch.nn.Conv2d):
+            layer.register_forward_hook(lambda layer, given, result: result.half().float())
+    assert module(inputs).isfinite().all() and not rounding(inputs).isfinite().all()
     assert error_in_fp16(module, half, inputs) < 0.01
 
 
