@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -18,6 +18,7 @@ from torch.nn import Module
 from ..engines.torch_kernels import HostAttention
 from ..models.table import Model
 from ..swap.additions import Additions
+from ..swap.call import leaves
 from ..swap.network import Derivation, Network
 from ..swap.reasons import Reason, Why, using
 from ..swap.trust import Owner, Trust, author_of, file_of
@@ -171,7 +172,7 @@ class _Translator(DenoiserTranslator):
         }
         if first_used(unknown) is None:
             return None
-        titles = dict.fromkeys(filter(None, map(self._title_of, _callables(unknown))))
+        titles = dict.fromkeys(filter(None, map(self._title_of, filter(callable, leaves(unknown)))))
         return using(", ".join(titles)) if titles else Reason(Why.FEATURE, "It has an option that we do not know.")
 
     def add_features(self, additions: Additions, network: Network, given: Given) -> None:
@@ -205,14 +206,6 @@ class _Parts(UNetParts):
         nested = [value.get(kind) or {} for kind in _NESTED]
         options = {key: each for key, each in value.items() if key not in _DESCRIPTIVE and key not in _NESTED}
         return not any(first_used({key: each[key] for key in each if key in names}) for each in (options, *nested))
-
-
-def _callables(value: Any) -> Iterator[Any]:
-    if isinstance(value, dict | list | tuple):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from _callables(each)
-    elif callable(value):
-        yield value
 
 
 def _patcher() -> Any:

@@ -15,7 +15,7 @@ from ..models.controlnet import GUIDE
 from ..models.table import CONTROLNET, Model, denoiser_for
 from ..models.unet.blocks import TASK
 from ..swap.additions import Additions
-from ..swap.call import SAMPLE, TIMESTEPS, Call, Inputs, denoiser_inputs
+from ..swap.call import SAMPLE, TIMESTEPS, Call, Inputs, denoiser_inputs, leaves
 from ..swap.network import Network
 from ..swap.reasons import Reason, Refused, unusable
 from ..swap.translator import Arguments, Change, Forward, Run, Translator
@@ -160,11 +160,11 @@ def token_merging(module: Module) -> str | None:
 
 
 def denoiser_arguments(arguments: Arguments) -> Given:
-    return dict(zip(_DENOISER_ARGUMENTS, arguments.args, strict=False), **arguments.kwargs)
+    return arguments.by_name(_DENOISER_ARGUMENTS)
 
 
 def _controlnet_arguments(arguments: Arguments) -> Given:
-    return dict(zip(_CONTROLNET_ARGUMENTS, arguments.args, strict=False), **arguments.kwargs)
+    return arguments.by_name(_CONTROLNET_ARGUMENTS)
 
 
 def _inputs(given: Given, y: Tensor | None) -> dict[str, Tensor]:
@@ -173,10 +173,4 @@ def _inputs(given: Given, y: Tensor | None) -> dict[str, Tensor]:
 
 def first_used(values: dict[str, Any]) -> str | None:
     """The name of the first that holds something. The hosts leave empty lists and dictionaries behind."""
-
-    def is_used(value: Any) -> bool:
-        if isinstance(value, dict | list | tuple):
-            return any(map(is_used, value.values() if isinstance(value, dict) else value))
-        return value is not None
-
-    return next((name for name, value in values.items() if is_used(value)), None)
+    return next((name for name, value in values.items() if any(leaf is not None for leaf in leaves(value))), None)

@@ -44,7 +44,7 @@ class UNetParts(PartTranslator):
 
     def call(self, part: Part, module: Any, forward: Forward, arguments: Arguments, names: Collection[str]) -> PartCall:
         parameters = parameters_of(type(module).forward)
-        given = dict(zip(parameters, arguments.args, strict=False), **arguments.kwargs)
+        given = arguments.by_name(parameters)
         if len(given) != len(arguments.args) + len(arguments.kwargs) or not parameters:
             raise unusable("further arguments")
         x = given.get(parameters[0])

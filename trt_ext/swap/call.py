@@ -113,13 +113,17 @@ def _computing_type(tensor: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype("cuda") if torch.__version__ >= "2.4" else torch.get_autocast_gpu_dtype()
 
 
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    """Those within any lists, tuples and dictionaries."""
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, dict | list | tuple):
+def leaves(value: Any) -> Iterator[Any]:
+    """What lies within any lists, tuples and dictionaries."""
+    if isinstance(value, dict | list | tuple):
         for each in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(each)
+            yield from leaves(each)
+    else:
+        yield value
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    return (leaf for leaf in leaves(value) if isinstance(leaf, Tensor))
 
 
 def needs_gradients(value: Any) -> bool:

@@ -30,10 +30,13 @@ class Comparisons:
     failed: dict[tuple[object, object], Reason] = field(default_factory=dict)
     precise: set[object] = field(default_factory=set)  # the weights that needed precise kernels
     losses: dict[object, tuple[Speed, float]] = field(default_factory=dict)  # with the time until which each holds
-    doubted: set[object] = field(default_factory=set)  # the parts' weights that have failed at some size
     part_races: dict[object, tuple[Reason | None, float]] = field(default_factory=dict)  # likewise, None for a win
     trials: defaultdict[object, Trial] = field(default_factory=lambda: defaultdict(Trial))
     count: int = 0
+
+    def have_failed(self, weights: object) -> bool:
+        """Whether these weights have, at any size."""
+        return any(failing == weights for _, failing in self.failed)
 
 
 class Speed(NamedTuple):
@@ -80,7 +83,7 @@ class Check:
         keys = self._keys(entry)
         if reason := self._done.failed.get(keys):
             raise Refused(reason)
-        are_doubted = keys[1] not in self._done.passed or any(weights == keys[1] for _, weights in self._done.failed)
+        are_doubted = keys[1] not in self._done.passed or self._done.have_failed(keys[1])
         if known and (keys if are_doubted else keys[0]) in self._done.passed:
             return known
         with torch.no_grad():

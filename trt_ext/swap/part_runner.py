@@ -77,7 +77,7 @@ class PartRunner(NamedTuple):
         result = None
         if sized not in self.done.passed:
             self._require_cover(part, given.operands)
-        if not self.done.passed.issuperset((sized, weighted)) or weighted in self.done.doubted:
+        if not self.done.passed.issuperset((sized, weighted)) or self.done.have_failed(weighted):
             result = self._compare(part, call, on_engine, (sized, weighted), as_graph)
         engine = partial(on_engine, call, self._is_precise(weighted))
         if not self.insists and (loss or raced not in self.done.part_races):
@@ -112,7 +112,6 @@ class PartRunner(NamedTuple):
         if not comparison.passed:
             detail = f"Its {part.kind.name} {part.key} is off by {comparison.error:.3g}."
             self.done.failed[keys] = reason = Reason(Why.WRONG, detail)
-            self.done.doubted.add(keys[1])
             raise Refused(reason)
         if comparison.precise:
             self.done.precise.add(keys[1])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -22,6 +22,9 @@ Run = Callable[[Call], Result]  # gives the call's result, from an engine or fro
 class Arguments(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+
+    def by_name(self, positional: Iterable[str]) -> dict[str, Any]:
+        return dict(zip(positional, self.args, strict=False), **self.kwargs)
 
 
 class Change(Enum):

@@ -95,8 +95,7 @@ class DenoiserTranslator(Translator):
         return Change.NEW_PASS
 
     def _given(self, arguments: Arguments) -> Given:
-        names = parameters_of(type(self.module).forward)
-        return dict(zip(names, arguments.args, strict=False), **arguments.kwargs)
+        return arguments.by_name(parameters_of(type(self.module).forward))
 
 
 class UNetTranslator(DenoiserTranslator):

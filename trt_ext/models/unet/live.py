@@ -81,10 +81,8 @@ def expected(live: Live[Architecture], modules: Mapping[str, Any]) -> Iterator[E
         elif key.endswith(_TRANSFORMER_NORMS):
             yield Expected(live.layer_name(key), {"eps": 1e-5})
         elif key.endswith(".to_q.weight"):
-            layer, name = (
-                transformers[key.partition(".transformer_blocks.")[0]],
-                live.names[key].rpartition(".to_q.")[0],
-            )
+            layer = transformers[key.partition(".transformer_blocks.")[0]]
+            name = live.names[key].rpartition(".to_q.")[0]
             usual = {"heads": layer.heads, "scale": (layer.channels // layer.heads) ** -0.5}
             yield Expected(
                 name, {setting: value for setting, value in usual.items() if hasattr(modules[name], setting)}
