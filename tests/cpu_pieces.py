@@ -9,6 +9,7 @@ import onnxruntime
 import torch
 
 from trt_ext.engines.schedule import Shaped
+from trt_ext.graph.nodes import NORMS
 
 SCRATCH_BYTES = 1000
 
@@ -19,6 +20,8 @@ def array_at(address, shape):
 
 class CpuPieces:
     """Like TensorRT's contexts, each holds one set of shapes, works on bare addresses and spoils its scratch memory."""
+
+    device = torch.device("cpu")
 
     def __init__(self, file):
         options = onnxruntime.SessionOptions()
@@ -47,7 +50,7 @@ class CpuPieces:
             target = array_at(address_of(step.names[output.name]), result.shape)
             assert not any(np.shares_memory(target, each) for each in feed.values())
             target[...] = result
-        self.kernels_run.update(step.kernel.split()[:1])
+        self.kernels_run.update({*step.kernel.split()[:1]} - {*NORMS})  # Our norms need a GPU.
 
 
 class Stopwatch:

@@ -79,17 +79,15 @@ def test_every_part_of_every_family_runs_at_an_odd_size(family, runner, tmp_path
     unet = tiny.unet(tiny.FAMILIES[family], runner=runner)
     architecture = recognise_module(unet).architecture
     inputs = Inputs.random(unet, Shape(2, 11, 14, 77))
-    # Without a middle, the graph joins one map with itself there, where a host may give two.
-    on_host = set() if architecture.middle else {"output_blocks.0.0"}
     with tiny.swapped(unet, tmp_path, runner, build=True) as swap, hooking(unet.conv_in), ExitStack() as patches:
         assert assert_matches(swap, unet, runner, inputs) > 0.9
-        assert slices.keys() == {layer.key for layer in architecture.layers} - on_host
+        assert slices.keys() == {layer.key for layer in architecture.layers}
         assert (swap.runner, swap.pytorch_calls) == (runner, 0) and "conv_in has a hook" in swap.reason
         for name, module in unet.named_modules():
             if name.endswith("proj_in"):
                 patches.enter_context(hooking(module))
         assert_matches(swap, unet, runner, inputs)
-    assert slices.keys() == interface_of(architecture).work_of_parts.keys() - on_host
+    assert slices.keys() == interface_of(architecture).work_of_parts.keys()
     assert len(list(tmp_path.glob("*.engine"))) == 1
 
 

@@ -7,7 +7,7 @@ import tiny
 import torch
 
 from trt_ext.engines import memory
-from trt_ext.swap.reasons import Refused, Why
+from trt_ext.swap.reasons import Reason, Refused, Why
 from trt_ext.swap.weights import Weights
 
 pytestmark = pytest.mark.gpu
@@ -36,7 +36,7 @@ def test_a_few_are_copied_and_followed():
 
 def test_more_are_left_to_pytorch():
     weights, call = weights_and_call(far=torch.empty(257 * 2**19, dtype=torch.half))
-    assert weights.obstacle(call) == (Why.NO_GPU, "far is on cpu.")
+    assert weights.obstacle(call) == Reason(Why.NO_GPU, "far is on cpu.")
 
 
 def test_they_are_copied_only_while_there_is_room(monkeypatch):

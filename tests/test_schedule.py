@@ -202,7 +202,7 @@ def test_the_hosts_attention_runs_where_it_wins_and_gives_way_at_a_size_that_it_
 
 def test_a_large_attention_is_made_by_rows_in_the_given_memory(monkeypatch):
     q, k, v = (torch.randn(3, length, 16) for length in (5, 7, 7))
-    kernel = torch_kernels.candidates("attention 2", ANY_KERNEL)["SDPA"]
+    kernel = torch_kernels.candidates("attention 2", ANY_KERNEL, q.device)["SDPA"]
     whole = kernel(out := torch.zeros_like(q), q, k, v)
     monkeypatch.setattr(torch_kernels, "_LARGEST_RESULT", 0)
     assert kernel(out, q, k, v) is out is not whole
@@ -219,7 +219,7 @@ def test_a_precise_product_accumulates_in_fp32_under_fast_fp16_and_leaves_the_sw
     matmul.allow_fp16_accumulation = True
     try:
         for precise in (True, False):
-            (kernel,) = torch_kernels.candidates("product", KernelOptions(precise)).values()
+            (kernel,) = torch_kernels.candidates("product", KernelOptions(precise), torch.device("cpu")).values()
             kernel(torch.empty(2, 3), torch.ones(2, 4), torch.ones(3, 4))
     finally:
         matmul.allow_fp16_accumulation = False

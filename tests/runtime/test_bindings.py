@@ -19,7 +19,7 @@ SOURCE = Path(__file__).parents[2] / "trt_ext"
 RELEASES = [(RTX, 13, RTX.pin), (RTX, 13, "1.7.1.116"), (CLASSIC, 12, "10.9.0.34"), (CLASSIC, 13, CLASSIC.pin)]
 RELEASES.append((CLASSIC, 13, "11.4.0.106"))
 FILES = [
-    *(f"engines/{name}.py" for name in ("plans", "tensorrt_runner", "memory")),
+    *(f"engines/{name}.py" for name in ("plans", "tensorrt_pieces", "tensorrt_runner", "memory")),
     *(f"onnx_import/{name}.py" for name in ("plans", "runner")),
     *(f"runtime/{name}.py" for name in ("flavours", "plugins", "probe")),
 ]
@@ -31,7 +31,7 @@ CLASSES = {
     "config": ["IBuilderConfig", "IRuntimeConfig"],
     "profile": ["IOptimizationProfile"],
     "cache": ["ITimingCache", "IRuntimeCache"],
-    "self._kernels": ["IRuntimeCache"],
+    "shard.kernels": ["IRuntimeCache"],
     "self._runtime": ["Runtime"],
     "plan": ["ICudaEngine"],
     "engine": ["ICudaEngine"],

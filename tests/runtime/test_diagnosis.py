@@ -175,10 +175,20 @@ def test_doctor_gives_the_same_diagnosis_as_data_and_text(monkeypatch, tmp_path)
 
 
 @pytest.mark.gpu
-def test_a_real_gpu_loads_an_engine():
+def test_a_real_gpu_runs_an_engine():
     from trt_ext.runtime.diagnosis import diagnose
 
     diagnosis = diagnose()
     if not diagnosis.gpus:
         pytest.skip("no GPU")
     assert diagnosis.problems == ()
+
+
+@pytest.mark.gpu
+def test_the_probe_notices_an_engine_that_loads_and_gives_a_wrong_result(monkeypatch):
+    from trt_ext.runtime import probe
+
+    on_gpu = probe._on_gpu
+    monkeypatch.setattr(probe, "_on_gpu", lambda *values: on_gpu(*(-value for value in values)))
+    with pytest.raises(RuntimeError, match=r"gave \(1.0, 0.0, 3.0, 0.0\)"):
+        probe._run_an_engine(probe.flavour(), probe.gpu())

@@ -149,9 +149,9 @@ def _read_plan(path: Path) -> bytes:
     return plan
 
 
-def kernels_path(engine_path: Path, gpu_name: str) -> Path:
+def kernels_path(engine_path: Path, gpu_name: str, shard: int = 0) -> Path:
     """Compiled kernels fit one model of GPU, and one cache folder may serve several."""
-    return engine_path.with_name(f"{engine_path.stem}.{zlib.crc32(gpu_name.encode()):08x}.kernels")
+    return engine_path.with_name(f"{engine_path.stem}.{zlib.crc32(gpu_name.encode(), shard):08x}.kernels")
 
 
 def read_kernels(path: Path) -> bytes:

@@ -13,12 +13,14 @@ from typing import Any, Protocol
 
 import torch
 
+from ..runtime.gpu import free_memory
 from .binding import ALIGNMENT
 from .capture import BrokenCapture, Pool
 from .program import Sizes
 
 _DRIVER_BYTES = 2**30
 _NEARLY_FULL_BYTES = 2 * 2**30
+_SPILLING_BYTES = 256 * 2**20
 
 
 class _PoolUser(Protocol):
@@ -84,7 +86,7 @@ class Workspace:
         """At least `size` bytes. What an earlier call left in them is void."""
         if self._block is None or len(self._block) < size:
             self.release()
-            self._block = torch.empty(max(size, ALIGNMENT), dtype=torch.uint8, device=self.device)
+            self._block = allocate(max(size, ALIGNMENT), self.device)
             self._owner = torch.cuda.current_stream(self.device)
         return self._block
 
@@ -138,8 +140,30 @@ def typed_view(block: torch.Tensor, dtype: torch.dtype, shape: Sizes, offset: in
 
 def free_bytes(device: torch.device) -> int:
     """What could be allocated now, counting what torch has cached."""
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + cached
+    return unclaimed_bytes(device) + _cached_bytes(device)
+
+
+def unclaimed_bytes(device: torch.device) -> int:
+    """What no program holds. On Windows, CUDA counts as free what it could push out of VRAM, and NVML does not."""
+    by_cuda, by_nvml = torch.cuda.mem_get_info(device)[0], free_memory(device.index or 0)
+    return by_cuda if by_nvml is None else min(by_cuda, by_nvml)
+
+
+def may_spill(device: torch.device) -> bool:
+    """Whether Windows may be keeping tensors in RAM, so that no timing can be believed."""
+    return device.type == "cuda" and free_bytes(device) < _SPILLING_BYTES
+
+
+def allocate(size: int, device: torch.device) -> torch.Tensor:
+    """Raises `OutOfMemoryError` also on Windows, whose driver would give slow RAM instead."""
+    if device.type == "cuda" and _cached_bytes(device) < size and (free := free_bytes(device)) < size:
+        raise torch.cuda.OutOfMemoryError(f"{size >> 20} MiB of VRAM are needed, and {free >> 20} MiB are free.")
+    return torch.empty(size, dtype=torch.uint8, device=device)
+
+
+def _cached_bytes(device: torch.device) -> int:
+    stats = torch.cuda.memory_stats_as_nested_dict(device)
+    return stats["reserved_bytes"]["all"]["current"] - stats["allocated_bytes"]["all"]["current"] if stats else 0
 
 
 def vacate_if_nearly_full(device: torch.device) -> None:
@@ -150,7 +174,7 @@ def vacate_if_nearly_full(device: torch.device) -> None:
 
 def leave_room_for_driver(device: torch.device) -> None:
     """Kernels and CUDA graphs get their memory from the driver, which cannot take it out of torch's cache."""
-    if torch.cuda.mem_get_info(device)[0] < _DRIVER_BYTES:
+    if unclaimed_bytes(device) < _DRIVER_BYTES:
         with workspace(device).lock:  # not during another thread's capture
             torch.cuda.empty_cache()
 
@@ -166,7 +190,7 @@ def allocator(trt: Any, device: torch.device) -> Any:
 
         def allocate_async(self, size: int, alignment: int, flags: int, stream: int) -> int | None:
             try:
-                block = torch.empty(size, dtype=torch.uint8, device=device)
+                block = allocate(size, device)
             except torch.cuda.OutOfMemoryError:
                 return None
             # torch may hand out a block that work on its stream still uses; TensorRT fills it on another.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -134,21 +135,32 @@ def _add_profile(builder: Any, config: Any, inputs: Mapping[str, tuple[int, ...]
 
 
 class Context:
-    """An execution context, with the configuration that must outlive it."""
+    """An execution context, with what must outlive it."""
 
-    def __init__(self, execution: Any, config: Any) -> None:
-        self.execution, self._config = execution, config
+    def __init__(self, execution: Any, config: Any, plan: Any, loader: Loader) -> None:
+        self.execution, self._config, self.plan, self._loader = execution, config, plan, loader
 
     def __del__(self) -> None:
-        self.execution = None
+        self.execution = self._config = self.plan = None  # in this order
+
+
+@dataclass
+class _Shard:
+    """One file of compiled kernels."""
+
+    path: Path
+    kernels: Any
+    plan: Any  # The cache is made through a plan, which must then stay.
+    saved_size: int
+    may_have_grown: bool = True
 
 
 class Loader:
     """Loads the plans of one engine file on the current device, and keeps the kernels compiled for them."""
 
     def __init__(self, file: archive.EngineFile, gpu: Gpu, allocator: Any = None) -> None:
-        self._tensorrt = flavour()
-        self._path, self._kernels_path = file.path, archive.kernels_path(file.path, gpu.name)
+        self._shards: dict[int, _Shard] = {}
+        self._tensorrt, self._file, self._gpu = flavour(), file, gpu
         # Not for our own networks, where kernels for each new shape would stall a picture for seconds.
         self._specialises = file.program is None or bool(file.program.profiles)
         self._allocator = allocator
@@ -158,35 +170,43 @@ class Loader:
             raise LoadError(f"TensorRT cannot start{self._tensorrt.logger.said()}. Run `trt-ext doctor`.") from error
         if allocator is not None:
             self._runtime.gpu_allocator = allocator
-        self._first: Any = None  # the kernel cache is made through a plan, which must then stay
-        self._kernels: Any = None
-        self._saved_size = 0
 
     def load(self, serialised: bytes) -> Any:
         plan = self._runtime.deserialize_cuda_engine(serialised)
         if plan is None:
             raise LoadError(
-                f"TensorRT cannot load {self._path}{self._tensorrt.logger.said()}. "
+                f"TensorRT cannot load {self._file.path}{self._tensorrt.logger.said()}. "
                 "Free some VRAM or, if it was built for another TensorRT or GPU, build it again."
             )
-        if self._first is None:
-            saved = archive.read_kernels(self._kernels_path)
-            self._first, self._kernels, self._saved_size = plan, self._tensorrt.kernel_cache(plan, saved), len(saved)
         return plan
 
-    def create_context(self, plan: Any) -> Context:
+    def create_context(self, plan: Any, piece: int = 0) -> Context:
         """Compiles the kernels that are not cached yet."""
-        context, config = self._tensorrt.create_context(plan, self._kernels, self._specialises)
+        shard = self._shard(self._file.program.shard_of(piece) if self._file.program else 0, plan)
+        shard.may_have_grown = True
+        context, config = self._tensorrt.create_context(plan, shard.kernels, self._specialises)
         if context is None:
-            raise LoadError(f"TensorRT cannot prepare {self._path}{self._tensorrt.logger.said()}. Free some VRAM.")
-        return Context(context, config)
+            said = self._tensorrt.logger.said()
+            raise LoadError(f"TensorRT cannot prepare {self._file.path}{said}. Free some VRAM.")
+        return Context(context, config, plan, self)
 
     def save_kernels(self) -> None:
-        kernels = None if self._kernels is None else self._kernels.serialize()
-        if kernels is not None and kernels.nbytes != self._saved_size:
-            archive.write_kernels(self._kernels_path, bytes(kernels))
-            self._saved_size = kernels.nbytes
+        for shard in self._shards.values():
+            if shard.kernels is not None and (shard.may_have_grown or self._specialises):
+                kernels, shard.may_have_grown = shard.kernels.serialize(), False
+                if kernels is not None and kernels.nbytes != shard.saved_size:
+                    archive.write_kernels(shard.path, bytes(kernels))
+                    shard.saved_size = kernels.nbytes
+
+    def _shard(self, index: int, plan: Any) -> _Shard:
+        if index not in self._shards:
+            path = archive.kernels_path(self._file.path, self._gpu.name, index)
+            saved = archive.read_kernels(path)
+            self._shards[index] = _Shard(path, self._tensorrt.kernel_cache(plan, saved), plan, len(saved))
+        return self._shards[index]
 
     def __del__(self) -> None:
         # TensorRT's objects must go in the reverse of the order in which they were made.
-        self._kernels = self._first = self._runtime = None
+        for shard in self._shards.values():
+            shard.kernels = shard.plan = None
+        self._runtime = None

@@ -15,6 +15,7 @@ Corners = tuple[Sizes, Sizes, Sizes]  # an input's minimum, optimum and maximum 
 Ranges = Mapping[str, Sequence[Sequence[int]]]  # the same, by name, as callers give it
 Role = Literal["input", "weight", "output"]
 
+SHARDS = 4  # So many processes can compile an engine's kernels. Threads would gain nothing.
 ITEM_BYTES = {
     **dict.fromkeys(("bool", "int8", "uint8", "float8_e4m3fn"), 1),
     **dict.fromkeys(("int16", "float16", "bfloat16"), 2),
@@ -62,7 +63,7 @@ class TensorSpec(NamedTuple):
 class Step(NamedTuple):
     piece: int
     names: dict[str, str]  # the program's name for each tensor of the piece
-    kernel: str = ""  # where the piece is one that PyTorch has too; see `torch_kernels.py`
+    kernel: str = ""  # where the piece is one that other kernels can run too; see `torch_kernels.py`
 
 
 def _specs(data: Sequence[Sequence[Any]]) -> tuple[TensorSpec, ...]:
@@ -144,6 +145,16 @@ class Program:
         for name, index in self.last_use.items():
             names[index].append(name)
         return names
+
+    @cached_property
+    def operands(self) -> list[list[str]]:
+        """For each step, its results, its inputs and its weights, each in their order."""
+        ordered = ((step, sorted(step.names, key=lambda own: (own[0] != "v", own))) for step in self.steps)
+        return [[step.names[own] for own in names] for step, names in ordered]
+
+    def shard_of(self, piece: int) -> int:
+        """Which file holds a piece's compiled kernels. It is the same in each engine that has this piece."""
+        return int(self.piece_ids[piece], 16) % SHARDS if self.piece_ids else 0
 
     def listed(self, role: Role) -> list[TensorInfo]:
         infos = []

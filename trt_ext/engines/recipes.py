@@ -14,7 +14,7 @@ from onnx import numpy_helper
 
 from ..errors import LoadError
 from ..graph import pieces
-from ..graph.nodes import ATTENTION, Dim, Graph
+from ..graph.nodes import ATTENTION, GROUP_NORM, Dim, Graph
 from ..graph.onnx_file import to_model
 from ..models.architecture import Design
 from ..models.features import Features
@@ -45,7 +45,7 @@ class GraphRecipe:
         progress("graph", 0)
         graph = graph_of(self.architecture, self.toolchain.dtype)
         # With its weight baked in, each product would be a plan of its own.
-        parts = list(pieces.cut(graph, [ATTENTION]) if self.baked else pieces.cut(graph))
+        parts = list(pieces.cut(graph, [ATTENTION, GROUP_NORM]) if self.baked else pieces.cut(graph))
 
         def weight(key: str) -> np.ndarray:
             return np.load(path.with_name(f"{key}.npy"))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple, Protocol
 
@@ -30,6 +30,7 @@ class Shaped(NamedTuple):
 class Pieces(Protocol):
     """An engine's pieces. Each serves every shape, one after the other."""
 
+    device: torch.device
     changes: int  # how often one of them has been given other shapes
 
     def reshape(self, step: Step, inputs: Mapping[str, Sizes]) -> Shaped: ...
@@ -66,6 +67,16 @@ class _Places:
         return self._views[slot]
 
 
+class _Case(NamedTuple):
+    """One piece at these shapes. It has the same at each use."""
+
+    step: Step
+    inputs: dict[str, Sizes]
+    kernels: dict[str, Kernel]
+    entrants: list[str]  # the names of those that compete, which may include TensorRT
+    name: str  # of its class of shapes
+
+
 class Schedule:
     def __init__(
         self,
@@ -78,16 +89,17 @@ class Schedule:
     ) -> None:
         """With `holds_ends`, the program's inputs and outputs lie in the workspace too."""
         self._program, self._pieces, self._choices, self._options = program, pieces, choices, options
-        self._inputs: dict[int, tuple[Step, dict[str, Sizes]]] = {}  # by piece, which has the same shapes at each use
+        self._cases: dict[int, _Case] = {}
         self._kernels: dict[int, Kernel | None] = {}  # by piece; None stands for the piece itself
+        # The pieces that may run on TensorRT. One that has to step in for a kernel has scratch memory of its own.
+        self._on_tensorrt: dict[int, Tensor | None] = {}
         ends = program.inputs | program.outputs
         tensors = {name: (shapes[name], spec.dtype) for name, spec in program.inputs.items()}
         lifetimes: dict[str, tuple[int, int]] = {}
         shaped: dict[int, Shaped] = {}
         for index, step in enumerate(program.steps):
             if step.piece not in shaped:
-                given = {local: tensors[name][0] for local, name in step.names.items() if name in tensors}
-                self._inputs[step.piece], shaped[step.piece] = (step, given), pieces.reshape(step, given)
+                shaped[step.piece] = self._plan(step, tensors)
             for local, kind in shaped[step.piece].outputs.items():
                 tensors[name := step.names[local]] = kind
                 if name not in ends:
@@ -100,6 +112,11 @@ class Schedule:
         offsets, self.bytes = memory.lay_out(sizes, lifetimes)
         self._slots = {name: _Slot(offset, *tensors[name]) for name, offset in offsets.items()}
 
+    @property
+    def pieces_in_use(self) -> Collection[int]:
+        """Those that run on TensorRT."""
+        return self._on_tensorrt.keys()
+
     def ends_in(self, block: Tensor) -> dict[str, Tensor]:
         places = _Places(block, self._slots, {})
         return {name: places.tensor(name) for name in self.ends}
@@ -107,49 +124,65 @@ class Schedule:
     def run(self, block: Tensor, placed: Mapping[str, Tensor], stopwatch: Stopwatch) -> None:
         """Starts all steps. `placed` has the weights, inputs and outputs. Only the first run may time kernels."""
         places, program = _Places(block, self._slots, dict(placed)), self._program
-        for piece, (step, given) in self._inputs.items():
-            self._pieces.reshape(step, given)
-            self._pieces.use_scratch(piece, places.address(_SCRATCH), self._scratch_bytes)
-        for step, finished in zip(program.steps, program.last_used_by, strict=True):
+        for piece in self._on_tensorrt:
+            self._set_up(piece, places)
+        for step, operands, finished in zip(program.steps, program.operands, program.last_used_by, strict=True):
             if step.kernel and step.piece not in self._kernels:
-                self._kernels[step.piece] = self._choose(step, places, stopwatch)
+                self._kernels[step.piece] = self._choose(step, operands, places, stopwatch)
             if kernel := self._kernels.get(step.piece):
-                name, *_ = operands = _operands(step)
-                result = kernel(*map(places.tensor, operands))
-                places.outside[name] = places.tensor(name).copy_(result) if name in program.outputs else result
+                tensors = list(map(places.tensor, operands))
+                if id(result := kernel(*tensors)) not in map(id, tensors):
+                    places.outside[operands[0]] = tensors[0].copy_(result) if operands[0] in self.ends else result
+                del tensors, result
             else:
                 self._pieces.run(step, places.address)
             for name in finished:
                 places.outside.pop(name, None)
 
-    def _choose(self, step: Step, places: _Places, stopwatch: Stopwatch) -> Kernel | None:
+    def _plan(self, step: Step, tensors: Mapping[str, tuple[Sizes, str]]) -> Shaped:
+        """A piece that is known to lose is left alone, which spares its context and its scratch memory."""
+        inputs = {local: tensors[name][0] for local, name in step.names.items() if name in tensors}
+        kernels = torch_kernels.candidates(step.kernel, self._options, self._pieces.device) if step.kernel else {}
+        competes = not kernels or torch_kernels.tensorrt_competes(step.kernel, self._options)
+        entrants = [*kernels, *[TENSORRT] * competes]
+        spec = self._program.weights.get(step.names.get("weight_0", ""))
+        weight, conditions = spec.opt if spec else (), [f"torch {torch.__version__}", *entrants]
+        name = case_of(step.kernel, list(inputs.values()), weight, conditions) if kernels else ""
+        self._cases[step.piece] = _Case(step, inputs, kernels, entrants, name)
+        if not kernels or (competes and (self._choices.get(name) or [TENSORRT])[0] == TENSORRT):
+            self._on_tensorrt[step.piece] = None
+            return self._pieces.reshape(step, inputs)
+        result = torch_kernels.result_of(step.kernel, *tensors[step.names["input_0"]], weight)
+        return Shaped({local: result for local in step.names if local.startswith("value")}, 0)
+
+    def _set_up(self, piece: int, places: _Places) -> None:
+        case, own = self._cases[piece], self._on_tensorrt[piece]
+        self._pieces.reshape(case.step, case.inputs)
+        scratch = (places.address(_SCRATCH), self._scratch_bytes) if own is None else (own.data_ptr(), len(own))
+        self._pieces.use_scratch(piece, *scratch)
+
+    def _choose(self, step: Step, operands: Sequence[str], places: _Places, stopwatch: Stopwatch) -> Kernel | None:
         """The first in its class's ranking that takes these very sizes."""
-        kernels = torch_kernels.candidates(step.kernel, self._options)
-        if not kernels:
-            return None
-        out, *operands = map(places.tensor, _operands(step))
+        case, tensors = self._cases[step.piece], list(map(places.tensor, operands))
+        results = sum(local.startswith("value") for local in step.names)
 
         def on_plan() -> Tensor:
             self._pieces.run(step, places.address)
-            return out
+            return tensors[results - 1]
 
-        works: dict[str, Work] = {name: partial(kernel, out, *operands) for name, kernel in kernels.items()}
-        if torch_kernels.is_precise_on_tensorrt(step.kernel) or not self._options.precise:
-            works[TENSORRT] = on_plan
-        ranking = list(works)
-        if len(works) > 1:
-            inputs = list(self._inputs[step.piece][1].values())
-            weight = tuple(operands[-1].shape) if len(operands) > len(inputs) else ()
-            case = case_of(step.kernel, inputs, weight, [f"torch {torch.__version__}", *works])
-            if (known := self._choices.get(case)) is None:
-                known, was_disturbed = compete(works, stopwatch, always_recorded=step.kernel.startswith(ATTENTION))
-                if known:
-                    self._choices.put(case, known, for_good=not was_disturbed)
-            ranking = known
+        works: dict[str, Work] = {name: partial(kernel, *tensors) for name, kernel in case.kernels.items()}
+        ranking = self._choices.get(case.name) if len(case.entrants) > 1 else case.entrants
+        if ranking is None:
+            entrants = {name: works.get(name, on_plan) for name in case.entrants}
+            ranking, was_disturbed = compete(entrants, stopwatch, always_recorded=step.kernel.startswith(ATTENTION))
+            if ranking:
+                self._choices.put(case.name, ranking, for_good=not was_disturbed)
+        ranking = ranking or case.entrants  # Operands that are not finite leave none.
         winners = (name for name in ranking if name == TENSORRT or attempt(name, works[name]) is not None)
-        return kernels.get(next(winners, TENSORRT))
-
-
-def _operands(step: Step) -> list[str]:
-    """A kernel's result, its inputs in their order, and any weight."""
-    return [step.names[local] for local in sorted(step.names, key=lambda name: (not name.startswith("value"), name))]
+        if kernel := case.kernels.get(next(winners, TENSORRT)):
+            self._on_tensorrt.pop(step.piece, None)
+        elif step.piece not in self._on_tensorrt:
+            size = self._pieces.reshape(step, case.inputs).scratch_bytes
+            self._on_tensorrt[step.piece] = torch.empty(size, dtype=torch.uint8, device=self._pieces.device)
+            self._set_up(step.piece, places)
+        return kernel

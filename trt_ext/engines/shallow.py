@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
+from ..graph.nodes import GROUP_NORM
 from .program import Program, TensorSpec
 
 
@@ -15,8 +16,12 @@ class Parts(NamedTuple):
 
 
 def parts_of(program: Program, weight: str) -> Parts:
-    """The deep features are what the step that reads `weight` gets from the step before it."""
-    join = next(index for index, step in enumerate(program.steps) if weight in step.names.values())
+    """The deep features are what the step that joins them with a skip gets from the step before it.
+
+    `weight` belongs to the norm behind that join. In release 0.1.0's engines the two are one step.
+    """
+    norm = next(index for index, step in enumerate(program.steps) if weight in step.names.values())
+    join = norm - program.steps[norm].kernel.startswith(GROUP_NORM)
     deep = tuple(name for name in program.steps[join].names.values() if program.made_at.get(name) == join - 1)
     steps = program.steps_between(deep, program.outputs)
     needed = {name for step in steps for name in step.names.values()}

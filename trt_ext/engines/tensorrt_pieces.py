@@ -6,8 +6,7 @@ promise that a CUDA graph stays valid when its context is given other shapes, so
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 
@@ -19,10 +18,21 @@ from .schedule import Shaped
 
 
 class TensorRtPieces:
-    def __init__(self, plans: Sequence[Any], contexts: Sequence[Context]) -> None:
-        self._plans, self._contexts = plans, list(contexts)
+    def __init__(self, device: torch.device, context_of: Callable[[int], Context]) -> None:
+        """`context_of` is asked for each piece at its first use."""
+        self.device, self._context_of = device, context_of
         self.changes = 0
+        self._contexts: dict[int, Context] = {}
         self._shaped: dict[int, tuple[Mapping[str, Sizes], Shaped]] = {}  # what each context is set to
+
+    def context(self, piece: int) -> Context:
+        if piece not in self._contexts:
+            self._contexts[piece] = self._context_of(piece)
+        return self._contexts[piece]
+
+    def state_of(self, pieces: Iterable[int]) -> int:
+        """A hash of the shapes that these pieces' contexts are set to."""
+        return hash(tuple(piece in self._shaped and tuple(self._shaped[piece][0].values()) for piece in pieces))
 
     def reshape(self, step: Step, inputs: Mapping[str, Sizes]) -> Shaped:
         known = self._shaped.pop(step.piece, None)  # A failure leaves the context set to neither.
@@ -46,7 +56,7 @@ class TensorRtPieces:
             raise RunError(f"TensorRT failed in piece {step.piece}{problem}. Free some VRAM, or restart.")
 
     def _set_shapes(self, step: Step, inputs: Mapping[str, Sizes]) -> Shaped:
-        plan, context = self._plans[step.piece], self._contexts[step.piece].execution
+        plan, context = self.context(step.piece).plan, self.context(step.piece).execution
         for local, shape in inputs.items():
             if not context.set_input_shape(local, shape):
                 raise BindError(f"TensorRT refused shape {shape} for {step.names[local]}{_said()}. Check it.")
@@ -60,9 +70,6 @@ class TensorRtPieces:
             if plan.get_tensor_mode(local).name == "OUTPUT"
         }
         return Shaped(outputs, int(size))
-
-    def __del__(self) -> None:
-        self._contexts.clear()  # before their plans
 
 
 def _said() -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,8 @@ from ..runtime.gpu import gpu
 from . import memory
 from .archive import EngineFile
 from .choices import Choices
-from .plans import Loader
+from .cuda import nvrtc
+from .plans import Context, Loader
 from .program import Program, Sizes
 from .tensorrt_pieces import TensorRtPieces
 from .tensorrt_session import TensorRtSession
@@ -25,7 +27,7 @@ class TensorRtRunner:
         """Without `keeps_buffers`, each shape borrows those for its inputs and outputs from the workspace."""
         self.keeps_buffers, self.slice_bytes = keeps_buffers, 0
         self._pieces: TensorRtPieces | None = None
-        self.plans: list[Any] = []
+        self.plans: list[Any] = []  # That of a piece which other kernels can run stays bytes until it is needed.
         card = gpu(device.index or 0) if device.type == "cuda" and torch.cuda.is_available() else None
         if card is None:
             raise UnavailableError(
@@ -36,22 +38,29 @@ class TensorRtRunner:
         with torch.cuda.device(device):
             memory.leave_room_for_driver(device)
             self.loader = Loader(file, card, memory.allocator(flavour().trt, device))
-            self.plans = [self.loader.load(piece) for piece in file.pieces()]
+            optional = {step.piece for step in file.program.steps if step.kernel} if file.program else set()
+            if optional:
+                nvrtc.compiling(device)
+            self.plans = [each if i in optional else self.loader.load(each) for i, each in enumerate(file.pieces())]
         self.program = self._program_of(file)
         self.choices = Choices(file.path, card.name)
         self.held = {key: torch.tensor(value, device=device) for key, value in file.held().items()}
 
-    def activate(self) -> TensorRtPieces:
-        """Makes the contexts, which compiles the kernels that are not cached."""
-        if self._pieces is None:
-            with torch.cuda.device(self.device):
-                self._pieces = TensorRtPieces(self.plans, [self.loader.create_context(plan) for plan in self.plans])
-        return self._pieces
+    def activate(self) -> None:
+        """Makes the contexts that every call needs, which compiles the kernels that are not cached."""
+        with torch.cuda.device(self.device):
+            for piece in {step.piece for step in self.program.steps if not step.kernel}:
+                self._shared_pieces().context(piece)
 
     def session(self, program: Program, shapes: Mapping[str, Sizes], options: KernelOptions) -> TensorRtSession:
         with torch.cuda.device(self.device):
             memory.leave_room_for_driver(self.device)
-            return TensorRtSession(self, program, self.activate(), shapes, options)
+            return TensorRtSession(self, program, self._shared_pieces(), shapes, options)
+
+    def _shared_pieces(self) -> TensorRtPieces:
+        if self._pieces is None:
+            self._pieces = TensorRtPieces(self.device, partial(_context, self.loader, self.plans))
+        return self._pieces
 
     def _program_of(self, file: EngineFile) -> Program:
         if file.program is None:
@@ -64,3 +73,7 @@ class TensorRtRunner:
     def __del__(self) -> None:
         self._pieces = None  # The contexts go before their plans, and those before the loader.
         self.plans.clear()
+
+
+def _context(loader: Loader, plans: list[Any], piece: int) -> Context:
+    return loader.create_context(loader.load(plans[piece]) if isinstance(plans[piece], bytes) else plans[piece], piece)

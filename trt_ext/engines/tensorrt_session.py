@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Protocol
 
 import torch
@@ -17,10 +18,11 @@ from .capture import BrokenCapture, Pool
 from .choices import Choices
 from .plans import Loader
 from .program import Program, Sizes
-from .schedule import Pieces, Schedule
+from .schedule import Schedule
+from .tensorrt_pieces import TensorRtPieces
 from .torch_kernels import KernelOptions
 
-_SPILLING_BYTES = 256 * 2**20  # With less free than this, Windows may be keeping a kernel's operands in RAM.
+_log = logging.getLogger("trt_ext")
 
 
 class LoadedPlans(Protocol):
@@ -43,7 +45,7 @@ class TensorRtSession:
         self,
         runner: LoadedPlans,
         program: Program,
-        pieces: Pieces,
+        pieces: TensorRtPieces,
         shapes: Mapping[str, Sizes],
         options: KernelOptions,
     ) -> None:
@@ -51,7 +53,8 @@ class TensorRtSession:
         self._graph: torch.cuda.CUDAGraph | None = None
         self._captured: tuple[int, object] | None = None
         self._pool: Pool | None = None
-        self._changes_at_launch, self._outlasts_other_shapes = 0, False
+        self._changes_seen = 0
+        self._outlasted: set[int] = set()  # the states of the contexts in which the graph was seen to be right
         changes = pieces.changes
         self._schedule = Schedule(program, pieces, shapes, runner.choices, options, not runner.keeps_buffers)
         self._may_compile = pieces.changes != changes  # Most slices find their pieces at these shapes already.
@@ -69,20 +72,30 @@ class TensorRtSession:
             with workspace.borrowed_by(caller):
                 for name, value in inputs.items():
                     buffers[name].copy_(value)
-                replayed = None
                 if as_graph and self._graph is not None and self._captured == (block.data_ptr(), weights.layout):
                     self._graph.replay()
                     self._captured = block.data_ptr(), weights.layout  # the same objects compare at once
                     replayed = self._outputs(buffers)
-                    if self._outlasts_other_shapes or self._pieces.changes == self._changes_at_launch:
+                    if (state := self._unproven_state()) is None:
                         return replayed
-                    caller.synchronize()  # The graph is about to be dropped.
+                    with workspace.own_stream(caller):
+                        self._enqueue(block, self._placed(weights) | buffers)
+                    if all(torch.equal(value, buffers[name]) for name, value in replayed.items()):
+                        self._outlasted.add(state)
+                    else:
+                        _log.debug("A CUDA graph did not outlast other shapes.")
+                    return self._outputs(buffers)
                 with workspace.own_stream(caller):  # TensorRT would wait for the GPU on the default stream
                     self._launch(block, weights, as_graph)
-                launched = self._outputs(buffers)
-                if replayed:
-                    self._outlasts_other_shapes = all(map(torch.equal, replayed.values(), launched.values()))
-                return launched
+                return self._outputs(buffers)
+
+    def _unproven_state(self) -> int | None:
+        """That of the graph's contexts, if other shapes have left them as no replay has found them yet."""
+        if self._pieces.changes != self._changes_seen:
+            if (state := self._pieces.state_of(self._schedule.pieces_in_use)) not in self._outlasted:
+                return state
+            self._changes_seen = self._pieces.changes
+        return None
 
     def _bytes(self, as_graph: bool) -> int:
         """A workspace that grew from slice to slice would move, and void the graphs of all earlier ones."""
@@ -113,15 +126,11 @@ class TensorRtSession:
         if pool:
             self._pool = pool
             self._runner.workspace.pool_users.add(self)
-        stopwatch = GraphStopwatch(self._runner.workspace)
-
-        def enqueue() -> None:
-            with torch.autocast("cuda", enabled=False):  # the caller's could change the type of a kernel's result
-                self._schedule.run(block, placed, stopwatch)
-
+        enqueue = partial(self._enqueue, block, placed)
         # This run may still compile kernels, which cannot be captured. The GPU works on it during the capture.
         enqueue()
-        self._changes_at_launch = self._pieces.changes
+        self._changes_seen = self._pieces.changes
+        self._outlasted.add(self._pieces.state_of(self._schedule.pieces_in_use))
         if self._may_compile:
             self._may_compile = False
             self._runner.loader.save_kernels()
@@ -129,6 +138,10 @@ class TensorRtSession:
         if pool:
             with suppress(BrokenCapture):  # the run above has given the result, and the next call captures again
                 self._graph, self._captured = pool.capture(enqueue), (block.data_ptr(), weights.layout)
+
+    def _enqueue(self, block: Tensor, placed: Mapping[str, Tensor]) -> None:
+        with torch.autocast("cuda", enabled=False):  # the caller's could change the type of a kernel's result
+            self._schedule.run(block, placed, GraphStopwatch(self._runner.workspace))
 
     def _placed(self, weights: Binding) -> dict[str, Tensor]:
         """The weights, which lie outside the workspace."""
@@ -176,4 +189,4 @@ class GraphStopwatch:
         return list(map(torch.cuda.Event.elapsed_time, marks, marks[1:]))
 
     def is_reliable(self) -> bool:
-        return memory.free_bytes(self._workspace.device) >= _SPILLING_BYTES
+        return not memory.may_spill(self._workspace.device)

@@ -1,4 +1,4 @@
-"""The libraries' kernels that can stand in for a piece which is one convolution, matrix product or attention."""
+"""The kernels that can stand in for a piece which is one convolution, matrix product, attention or norm."""
 
 from __future__ import annotations
 
@@ -11,12 +11,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..graph.nodes import ATTENTION, CONVOLUTION, FP8_PRODUCT, PRODUCT
+from ..graph.nodes import ATTENTION, CONVOLUTION, FP8_PRODUCT, GROUP_NORM, LAYER_NORM, PRODUCT
 from ..models.unet import fp8
+from .cuda import norms, nvrtc, windows
+from .program import Sizes
 
 _LARGEST_RESULT = 32 * 2**20  # attention's stays in the graphs' pool between passes, so a larger one is made by rows
 
-# It gets the memory for the result, the piece's inputs and then its weight. It returns that memory or a new tensor.
+# It gets the memory for the results, the piece's inputs and then its weights. It returns the last result, which may
+# be a new tensor.
 Kernel = Callable[..., Tensor]
 Attend = Callable[[Tensor, Tensor, Tensor, int], Tensor]  # q, k and v as [batch, length, channels], and the heads
 
@@ -34,10 +37,9 @@ class KernelOptions(NamedTuple):
     attention: HostAttention | None = None
 
 
-def candidates(kernel: str, options: KernelOptions) -> dict[str, Kernel]:
+def candidates(kernel: str, options: KernelOptions, device: torch.device) -> dict[str, Kernel]:
     """By name. The first is the one that torch itself would use."""
     kind, *words = kernel.split()
-    sizes = list(map(int, words))
     if options.tensorrt_only:
         return {}
     if kind == ATTENTION:
@@ -45,17 +47,50 @@ def candidates(kernel: str, options: KernelOptions) -> dict[str, Kernel]:
         # Sage rounds to 8 bits, so the host's is never precise.
         if options.attention and options.attention.attend and not options.precise and _graphs_have_pools():
             attends[options.attention.name] = options.attention.attend
-        return {name: partial(_attention, attend, sizes[0]) for name, attend in attends.items()}
+        return {name: partial(_attention, attend, int(words[0])) for name, attend in attends.items()}
+    if kind == PRODUCT:
+        return _products(options)
+    if kind == FP8_PRODUCT:
+        return {"cuBLAS": _fp8_product}
+    ours = nvrtc.module(device)
     if kind == CONVOLUTION:
-        return {"cuDNN": partial(_convolution, sizes[0], sizes[1])} if torch.backends.cudnn.enabled else {}
-    if kind == PRODUCT and products_accumulate_in_fp16():
-        return {"cuBLAS": _precise_product} if options.precise else {"cuBLAS, fp16 accumulation": _product}
-    return {"cuBLAS": {PRODUCT: _product, FP8_PRODUCT: _fp8_product}[kind]}
+        return _convolutions(ours, int(words[0]), int(words[1]), options)
+    if ours and kind == GROUP_NORM:
+        norm = norms.GroupNorm(ours, int(words[0]), float(words[1]), words[2] == "1", float(words[3]))
+        return {"ours, by strips": norm.by_strips, "ours, by groups": norm.by_groups}
+    return {"ours": partial(norms.layer_norm, ours)} if ours else {}
 
 
-def is_precise_on_tensorrt(kernel: str) -> bool:
+def tensorrt_competes(kernel: str, options: KernelOptions) -> bool:
     """Its convolutions and products accumulate in fp16, which GeForce cards do at twice the rate."""
-    return kernel.startswith(ATTENTION)
+    return kernel.startswith((ATTENTION, LAYER_NORM)) or not (options.precise or kernel.startswith(GROUP_NORM))
+
+
+def result_of(kernel: str, first: Sizes, dtype: str, weight: Sizes) -> tuple[Sizes, str]:
+    """The shape and type of a kernel's results, from those of its first input."""
+    kind, *words = kernel.split()
+    if kind == CONVOLUTION:
+        stride, padding = map(int, words)
+        return (first[0], *((side + 2 * padding - 3) // stride + 1 for side in first[1:3]), weight[0]), dtype
+    if kind in (PRODUCT, FP8_PRODUCT):
+        return (*first[:-1], weight[0]), "float16" if dtype == fp8.DTYPE else dtype
+    return first, dtype
+
+
+def _products(options: KernelOptions) -> dict[str, Kernel]:
+    if not products_accumulate_in_fp16():
+        return {"cuBLAS": _product}
+    return {"cuBLAS": _precise_product} if options.precise else {"cuBLAS, fp16 accumulation": _product}
+
+
+def _convolutions(ours: nvrtc.Module | None, stride: int, padding: int, options: KernelOptions) -> dict[str, Kernel]:
+    """cuDNN needs the weight in another order. A small map is sooner brought into the weight's."""
+    kernels: dict[str, Kernel] = {}
+    if torch.backends.cudnn.enabled:
+        kernels["cuDNN"] = partial(_convolution, ours, stride, padding)
+    if ours:
+        kernels |= {name: partial(_unfolding, ours, each, stride, padding) for name, each in _products(options).items()}
+    return kernels
 
 
 def _graphs_have_pools() -> bool:
@@ -90,12 +125,21 @@ def _attention(attend: Attend, heads: int, out: Tensor, q: Tensor, k: Tensor, v:
     return attend(q, k, v, heads).to(out.dtype).contiguous().view(out.shape)
 
 
-def _convolution(stride: int, padding: int, out: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+def _convolution(
+    ours: nvrtc.Module | None, stride: int, padding: int, out: Tensor, x: Tensor, weight: Tensor
+) -> Tensor:
     """Unlike `conv2d`, this writes into the given memory, and never stalls a new size to benchmark its algorithms."""
     geometry = [padding] * 2, [stride] * 2, [1, 1], 1
     flags = {"benchmark": False, "deterministic": True, "allow_tf32": True}
+    weight = windows.channels_last(ours, weight)
     torch.ops.aten.cudnn_convolution.out(x.permute(0, 3, 1, 2), weight, *geometry, **flags, out=out.permute(0, 3, 1, 2))
     return out
+
+
+def _unfolding(
+    ours: nvrtc.Module, product: Kernel, stride: int, padding: int, out: Tensor, x: Tensor, weight: Tensor
+) -> Tensor:
+    return product(out, windows.unfolded(ours, x, (out.shape[1], out.shape[2]), stride, padding), weight)
 
 
 def _product(out: Tensor, x: Tensor, weight: Tensor) -> Tensor:

@@ -15,10 +15,10 @@ from typing import Any
 
 from ..errors import EngineError, TrtExtError
 from ..files import remedy
-from ..runtime.gpu import Gpu, gpu
+from ..runtime.gpu import gpu
 from .archive import EngineFile
-from .jobs import Progress, Recipe
-from .plans import Loader
+from .compiling import compile_kernels
+from .jobs import Recipe
 from .toolchain import REFERENCE
 
 _HEARTBEAT_SECONDS = 0.2
@@ -60,7 +60,9 @@ def main(path: Path) -> None:
         result = recipe.write(path, progress)
         if card := gpu():
             try:
-                _compile_kernels(EngineFile(path), card, progress)
+                file = EngineFile(path)
+                if not (file.program and file.program.runner == REFERENCE):
+                    compile_kernels(file, card, progress)
             except EngineError as error:  # the engine is whole; its first use compiles them, or says why not
                 _log.warning("The kernels were not compiled ahead of use. %s", error)
     except TrtExtError as error:
@@ -72,16 +74,3 @@ def main(path: Path) -> None:
         send(result=result)
     sys.stderr.flush()
     os._exit(0)  # TensorRT's teardown takes time and gains nothing
-
-
-def _compile_kernels(file: EngineFile, card: Gpu, progress: Progress) -> None:
-    if file.program and file.program.runner == REFERENCE:
-        return
-    progress("kernels", 0)
-    loader = Loader(file, card)
-    for index, piece in enumerate(file.pieces(), start=1):
-        plan = loader.load(piece)
-        loader.create_context(plan)
-        del plan  # one piece in VRAM at a time
-        progress("kernels", index / (file.program.pieces if file.program else 1))
-    loader.save_kernels()

@@ -6,10 +6,12 @@ A convolution is a kernel by itself. Its bias is added by the piece that reads i
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from . import layers as nn
-from .nodes import CONVOLUTION, Dim, Graph, Shape
+from .nodes import CONVOLUTION, GROUP_NORM, Dim, Graph, Shape
 
 BATCH = Dim("batch")
 
@@ -113,23 +115,54 @@ def trimmed(g: Graph, x: Map, like: Map) -> Map:
     return Map(g.op("Slice", x.value, g.ints(0, 0), sides, g.ints(1, 2)), x.channels, like.level)
 
 
-def group_norm(
-    g: Graph, x: Map, key: str, groups: int, epsilon: float, *, offset: str | None = None, silu: bool = True
-) -> Map:
-    """Normalises `x` plus `offset`, an fp32 value for each row and channel. It ends a piece before its last step.
+class Offset(NamedTuple):
+    """What is added to a map before its norm, which spares a pass."""
 
-    That piece finds each channel's factor and shift, which TensorRT would otherwise work out again for each pixel.
-    TensorRT's own group norm is slow at a dynamic shape, and at a fixed one it ignores the epsilon.
+    row: str | None = None  # a value for each row and channel
+    layers: tuple[str, ...] = ()  # their biases are added, times the norm's scale
+
+
+NO_OFFSET = Offset()
+
+
+def group_norm(
+    g: Graph,
+    x: Map,
+    key: str,
+    groups: int,
+    epsilon: float,
+    offset: Offset = NO_OFFSET,
+    silu: bool = True,
+    scale: float = 1,
+) -> Map:
+    """In fp32. TensorRT's own is slow at a dynamic shape, and at a fixed one it ignores the epsilon.
+
+    That of an fp32 map is no kernel, but two pieces. In one, TensorRT works out the factors again for each pixel.
     """
     g.keep(x.value, x.shape, x.dtype)
-    terms = _norm_terms(g, x, key, groups, epsilon, offset)
-    factor, shift = (g.keep(term, (BATCH, 1, 1, x.channels), "float32") for term in terms)
-    g.end_piece()
-    h = g.op("Add", g.op("Mul", g.cast(x.value, "float32"), factor), shift)
-    return replace(x, value=g.cast(nn.silu(g, h) if silu else h, g.dtype), dtype=None)
+    with nullcontext() if x.dtype else g.kernel(f"{GROUP_NORM} {groups} {epsilon} {silu:d} {scale}"):
+        h = g.cast(x.value, "float32")
+        terms = _norm_terms(g, x.holding(h), key, groups, epsilon, _summed(g, offset, x.channels, scale))
+        factor, shift = (g.keep(term, (BATCH, 1, 1, x.channels), "float32") for term in terms)
+        if x.dtype:
+            g.end_piece()
+        h = g.op("Add", g.op("Mul", g.cast(x.value, "float32"), factor), shift)
+        h = nn.silu(g, h) if silu else h
+        h = g.cast(h if scale == 1 else g.op("Mul", h, g.constant(scale, "float32")), g.dtype)
+    return replace(x, value=g.keep(h, x.shape), dtype=None)
+
+
+def _summed(g: Graph, offset: Offset, channels: int, scale: float) -> str | None:
+    total = offset.row and g.op("Unsqueeze", g.cast(offset.row, "float32"), g.ints(1, 2))
+    for key in offset.layers:
+        bias = g.op("Reshape", g.cast(g.weight(f"{key}.bias", channels), "float32"), g.ints(1, 1, 1, -1))
+        bias = bias if scale == 1 else g.op("Mul", bias, g.constant(scale, "float32"))
+        total = g.op("Add", total, bias) if total else bias
+    return total
 
 
 def _norm_terms(g: Graph, x: Map, key: str, groups: int, epsilon: float, offset: str | None) -> list[str]:
+    """Each channel's factor and shift."""
     width = x.channels // groups
 
     def mean(h: str) -> str:  # rows first: one reduction over all pixels would leave most of the GPU idle
@@ -139,8 +172,7 @@ def _norm_terms(g: Graph, x: Map, key: str, groups: int, epsilon: float, offset:
     def by_group(leaf: str) -> str:
         return g.op("Reshape", g.cast(g.weight(f"{key}.{leaf}", x.channels), "float32"), g.ints(1, 1, groups, -1))
 
-    h = g.cast(x.value, "float32")
-    h = g.op("Add", h, offset) if offset else h
+    h = g.op("Add", x.value, offset) if offset else x.value
     centre = mean(h)
     variance = g.op("Relu", g.op("Sub", mean(g.op("Mul", h, h)), g.op("Mul", centre, centre)))
     factor = g.op("Div", by_group("weight"), g.op("Sqrt", g.op("Add", variance, g.constant(epsilon, "float32"))))

@@ -105,7 +105,8 @@ def decoder_graph(vae: Vae, dtype: str) -> Graph:
         x = half.stage(x, f"up.{level}", vae.widths[level])
         if level:
             x = maps.finish(g, half.conv(maps.doubled(g, x), f"up.{level}.upsample.conv", x.channels))
-    x = maps.conv(g, half.norm_silu(x, "norm_out"), "conv_out", vae.out_channels, circular=vae.features.circular)
+    x = half.norm_silu(x, "norm_out", scale=1)
+    x = maps.conv(g, x, "conv_out", vae.out_channels, circular=vae.features.circular)
     maps.leave(g, "result", maps.biased(g, x, "conv_out"))
     return g
 
@@ -127,7 +128,7 @@ def encoder_graph(vae: Vae, dtype: str) -> Graph:
 
 
 class _Half:
-    """Its maps are all scaled by `SCALE`, but for the results of `norm_silu`."""
+    """Its maps are all scaled by `SCALE`."""
 
     def __init__(self, vae: Vae, g: Graph) -> None:
         self.vae, self.g = vae, g
@@ -151,11 +152,9 @@ class _Half:
 
     def res(self, x: Map, key: str, channels: int, sums: str | None) -> Map:
         g, circular = self.g, self.vae.features.circular
-        h = maps.scale(g, self.norm_silu(x, f"{key}.norm1"), SCALE)
-        h = maps.conv(g, h, f"{key}.conv1", channels, circular=circular)
-        bias = g.op("Mul", g.cast(g.weight(f"{key}.conv1.bias", channels), "float32"), g.constant(SCALE, "float32"))
-        h = self.norm_silu(h, f"{key}.norm2", offset=g.op("Reshape", bias, g.ints(1, 1, 1, -1)))
-        h = maps.conv(g, maps.scale(g, h, SCALE), f"{key}.conv2", channels, circular=circular)
+        h = maps.conv(g, self.norm_silu(x, f"{key}.norm1"), f"{key}.conv1", channels, circular=circular)
+        h = self.norm_silu(h, f"{key}.norm2", maps.Offset(layers=(f"{key}.conv1",)))
+        h = maps.conv(g, h, f"{key}.conv2", channels, circular=circular)
         if channels != x.channels:
             x = maps.biased(g, maps.pointwise(g, x, f"{key}.nin_shortcut", channels), f"{key}.nin_shortcut", SCALE)
         h = maps.biased(g, maps.cast(g, h, sums), f"{key}.conv2", SCALE)
@@ -170,5 +169,5 @@ class _Half:
         x = maps.conv(self.g, x, key, channels, circular=self.vae.features.circular)
         return maps.biased(self.g, x, key, SCALE)
 
-    def norm_silu(self, x: Map, key: str, offset: str | None = None) -> Map:
-        return maps.group_norm(self.g, x, key, self.vae.groups, self.vae.epsilon * SCALE**2, offset=offset)
+    def norm_silu(self, x: Map, key: str, offset: maps.Offset = maps.NO_OFFSET, scale: float = SCALE) -> Map:
+        return maps.group_norm(self.g, x, key, self.vae.groups, self.vae.epsilon * SCALE**2, offset, scale=scale)

@@ -28,7 +28,7 @@ class ForeignRunner(TensorRtRunner):
 
     _spare: Context | None = None
 
-    def activate(self) -> None:  # type: ignore[override]
+    def activate(self) -> None:
         with torch.cuda.device(self.device):
             self._spare = self.loader.create_context(self.plans[0])
 
@@ -54,7 +54,7 @@ class ForeignRunner(TensorRtRunner):
                 or any(-1 in tuple(context.get_tensor_shape(name)) for name in self.program.outputs)
             ):
                 return WaitingSession(self, own, shapes)
-            return TensorRtSession(self, program, TensorRtPieces(self.plans, [own]), shapes, options)
+            return TensorRtSession(self, program, TensorRtPieces(self.device, [own].__getitem__), shapes, options)
 
     def __del__(self) -> None:
         self._spare = None  # before its plan

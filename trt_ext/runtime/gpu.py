@@ -57,20 +57,44 @@ def driver_error() -> str:
         cuda = driver()
     except OSError as error:
         return str(error)
-    status, text = cuda.cuInit(0), ctypes.c_char_p()
-    if not status:
-        return "The driver lists no GPU."
-    cuda.cuGetErrorString(status, ctypes.byref(text))
-    return f"cuInit failed with error {status}: {(text.value or b'unknown').decode(errors='replace')}"
+    return failure("cuInit", status) if (status := cuda.cuInit(0)) else "The driver lists no GPU."
 
 
-def _driver_version() -> str:
+def failure(function: str, status: int) -> str:
+    driver().cuGetErrorString(status, ctypes.byref(text := ctypes.c_char_p()))
+    return f"{function} failed with error {status}: {(text.value or b'unknown').decode(errors='replace')}"
+
+
+def free_memory(index: int = 0) -> int | None:
+    """The bytes of VRAM that no program uses, or None where NVML cannot tell. It needs no CUDA context."""
+    nvml, sizes = _nvml(), (ctypes.c_ulonglong * 3)()  # total, free and used
+    if not (nvml and (handle := _nvml_handle(index))) or nvml.nvmlDeviceGetMemoryInfo(handle, sizes):
+        return None
+    return sizes[1]
+
+
+@functools.cache
+def _nvml() -> ctypes.CDLL | None:
     try:
         nvml = ctypes.CDLL(_NVML)
     except OSError:
-        return ""
+        return None
+    return None if nvml.nvmlInit_v2() else nvml
+
+
+@functools.cache
+def _nvml_handle(index: int) -> ctypes.c_void_p:
+    """NVML numbers the cards otherwise than CUDA. The handle is null where it does not know this one."""
+    nvml, device, bus, handle = _nvml(), ctypes.c_int(), ctypes.create_string_buffer(32), ctypes.c_void_p()
+    if nvml and gpu(index):
+        driver().cuDeviceGet(ctypes.byref(device), index)
+        driver().cuDeviceGetPCIBusId(bus, len(bus), device)
+        nvml.nvmlDeviceGetHandleByPciBusId_v2(bus, ctypes.byref(handle))
+    return handle
+
+
+def _driver_version() -> str:
     text = ctypes.create_string_buffer(96)
-    if nvml.nvmlInit_v2() == 0:
+    if nvml := _nvml():
         nvml.nvmlSystemGetDriverVersion(text, len(text))
-        nvml.nvmlShutdown()
     return text.value.decode(errors="replace")

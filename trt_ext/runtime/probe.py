@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import json
 import os
+import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -12,10 +13,11 @@ from typing import Any
 
 from ..errors import TrtExtError
 from .flavours import flavour
-from .gpu import Gpu, gpu
+from .gpu import Gpu, driver, failure, gpu
 from .problems import LoadError
 
 _MARK = "trt-ext probe: "
+_FOUR = struct.Struct("4e")  # values in fp16
 _PATIENCE = 180  # seconds; an antivirus reads a new library whole before it may be loaded
 # The search path goes as an argument, because a portable Python with a ._pth file ignores PYTHONPATH.
 _START = f"import json, sys; sys.path[:] = json.loads(sys.argv[1]); import {__name__} as m; m.main(sys.argv[2])"
@@ -79,17 +81,18 @@ def _try_tensorrt() -> None:
     _tell(version=tensorrt.version)
     if device := gpu():
         try:
-            _load_an_engine(tensorrt, device)
+            _run_an_engine(tensorrt, device)
         except (TrtExtError, TypeError, RuntimeError) as error:  # pybind11 raises TypeError for a null Builder
             _tell(refusal=f"{error}{tensorrt.logger.said(verbatim=True)}")
 
 
-def _load_an_engine(tensorrt: Any, device: Gpu) -> None:
-    """Only loading an engine shows whether a release accepts this GPU and driver."""
+def _run_an_engine(tensorrt: Any, device: Gpu) -> None:
+    """Only this shows whether a release works with this GPU and driver, since kernels compile with the context."""
     trt = tensorrt.trt
     builder = trt.Builder(tensorrt.logger)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
-    layer = network.add_activation(network.add_input("x", trt.float16, (1, 8)), trt.ActivationType.RELU)
+    layer = network.add_activation(network.add_input("x", trt.float16, (1, 4)), trt.ActivationType.RELU)
+    layer.get_output(0).name = "y"
     network.mark_output(layer.get_output(0))
     config = builder.create_builder_config()
     tensorrt.configure_build(config, device)
@@ -97,5 +100,28 @@ def _load_an_engine(tensorrt: Any, device: Gpu) -> None:
     if plan is None:
         raise RuntimeError("A one-layer engine could not be built")
     runtime = trt.Runtime(tensorrt.logger)
-    if runtime.deserialize_cuda_engine(plan) is None:
+    if (engine := runtime.deserialize_cuda_engine(plan)) is None:
         raise RuntimeError("A one-layer engine could not be loaded")
+    if (context := engine.create_execution_context()) is None:
+        raise RuntimeError("A one-layer engine's kernel could not be compiled")
+    x, y = _on_gpu(-1, 2, -3, 4), _on_gpu(9, 9, 9, 9)
+    is_bound = context.set_tensor_address("x", x.value) and context.set_tensor_address("y", y.value)
+    if not (is_bound and context.execute_async_v3(0)):
+        raise RuntimeError("A one-layer engine could not be run")
+    _call("cuCtxSynchronize")
+    _call("cuMemcpyDtoH_v2", result := ctypes.create_string_buffer(_FOUR.size), y, ctypes.c_size_t(_FOUR.size))
+    if (values := _FOUR.unpack(result.raw)) != (0, 2, 0, 4):
+        raise RuntimeError(f"A one-layer engine gave {values} in place of (0, 2, 0, 4)")
+
+
+def _on_gpu(*values: float) -> ctypes.c_uint64:
+    """In the CUDA context that TensorRT has made current."""
+    address, size = ctypes.c_uint64(), ctypes.c_size_t(_FOUR.size)
+    _call("cuMemAlloc_v2", ctypes.byref(address), size)
+    _call("cuMemcpyHtoD_v2", address, _FOUR.pack(*values), size)
+    return address
+
+
+def _call(name: str, *arguments: object) -> None:
+    if status := getattr(driver(), name)(*arguments):
+        raise RuntimeError(f"A one-layer engine could not be run. {failure(name, status)}")

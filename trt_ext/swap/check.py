@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+from ..engines import memory
 from ..engines.cache import Entry
 from ..engines.choices import size_class
 from ..engines.profile import Profile, Shape
@@ -98,7 +99,9 @@ class Check:
         if speed is None or not comparison.passed:
             times = race(partial(engine, call, comparison.precise), call)
             speed, self.has_timed = Speed(call.shape, *times), True
-            verdicts.store(entry, self._conditions, call.shape, Verdict(comparison.error, *times, comparison.tolerance))
+            if not (comparison.passed and memory.may_spill(call.device)):
+                verdict = Verdict(comparison.error, *times, comparison.tolerance)
+                verdicts.store(entry, self._conditions, call.shape, verdict)
         if not comparison.passed:
             detail = f"Engine {entry.id} is off by {comparison.error:.3g}, where {comparison.tolerance:.2g} is allowed."
             self._done.failed[self._keys(entry)] = reason = Reason(Why.WRONG, detail)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from ..engines import memory
 from ..engines.cache import EngineCache
 from ..engines.profile import Profile
 from ..engines.toolchain import REFERENCE, chosen_runner
@@ -63,7 +64,7 @@ class Preparer:
         if chosen_runner() == REFERENCE or not torch.cuda.is_available():
             return False
         try:
-            free = torch.cuda.mem_get_info(self._host.device_index())[0]
+            free = memory.unclaimed_bytes(torch.device("cuda", self._host.device_index()))
         except RuntimeError:  # too full even to ask
             return True
         return free < (_VRAM_NEEDED_BESIDE_A_JOB if self._host.busy() else _VRAM_NEEDED)

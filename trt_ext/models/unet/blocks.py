@@ -56,11 +56,12 @@ class Blocks:
 
     def block(self, block: Block, x: Map, skips: list[Map], joining: Map | None = None) -> Map:
         """Each layer is a part; `parts.py` says what its inputs are. An output block begins by `joining` its skip."""
+        x = maps.finish(self.g, maps.joined(self.g, x, joining)) if joining else x
+        others: tuple[str, ...]
         for layer in block:
             start, inputs = len(self.g.nodes), (x.value,)
             if layer.kind == "res":
-                others: tuple[str, ...] = (joining.value, self.embedding) if joining else (self.embedding,)
-                x, joining = self.res(layer, maps.joined(self.g, x, joining) if joining else x), None
+                x, others = self.res(layer, x), (self.embedding,)
             elif layer.kind == "transformer":
                 x, others = self.transformer(layer, x), (self.context,) if layer.depth else ()
             elif layer.kind == "down":
@@ -79,23 +80,19 @@ class Blocks:
             x = maps.biased(g, maps.pointwise(g, x, f"{key}.skip_connection", channels), f"{key}.skip_connection")
         return maps.finish(g, maps.add(g, maps.biased(g, h, f"{key}.out_layers.3"), x.value))
 
-    def time_and_bias(self, key: str, channels: int) -> str:
-        """What a residual block adds to its first convolution. The norm takes it in, which spares a pass."""
-        g = self.g
-        weight = g.weight(f"{key}.emb_layers.1.weight", channels, self.arch.time_channels)
-        total = g.cast(nn.product(g, self.embedding, (BATCH,), weight), "float32")
-        for name in ("emb_layers.1", "in_layers.2"):
-            total = g.op("Add", total, g.cast(g.weight(f"{key}.{name}.bias", channels), "float32"))
-        return g.op("Unsqueeze", total, g.ints(1, 2))
+    def time_and_bias(self, key: str, channels: int) -> maps.Offset:
+        """What a residual block adds to its first convolution."""
+        weight = self.g.weight(f"{key}.emb_layers.1.weight", channels, self.arch.time_channels)
+        row = nn.product(self.g, self.embedding, (BATCH,), weight)
+        return maps.Offset(row, (f"{key}.emb_layers.1", f"{key}.in_layers.2"))
 
     def transformer(self, layer: Layer, x: Map) -> Map:
         g, transformer = self.g, Transformer(self.g, self.arch, layer, Dim("pixels", x.level))
-        h = maps.group_norm(g, x, f"{layer.key}.norm", self.arch.groups, 1e-6, silu=False).value
-        h = transformer.project(g.op("Reshape", h, g.ints(0, -1, x.channels)), "proj_in")
+        stream = transformer.project_in(maps.group_norm(g, x, f"{layer.key}.norm", self.arch.groups, 1e-6, silu=False))
         for index in range(layer.depth):
             key = f"{layer.key}.transformer_blocks.{index}"
-            h = transformer.block(h, key, self.context, self.image_prompts.get(key, ()))
-        h = g.op("Reshape", transformer.project(h, "proj_out"), g.op("Shape", x.value))
+            stream = transformer.block(stream, key, self.context, self.image_prompts.get(key, ()))
+        h = g.op("Reshape", transformer.project_out(stream), g.op("Shape", x.value))
         return maps.finish(g, maps.add(g, x, h))
 
     def down(self, layer: Layer, x: Map) -> Map:
@@ -114,5 +111,5 @@ class Blocks:
     def conv(self, x: Map, key: str, channels: int, stride: int = 1) -> Map:
         return maps.conv(self.g, x, key, channels, stride, self.arch.features.circular)
 
-    def norm_silu(self, x: Map, key: str, offset: str | None = None) -> Map:
-        return maps.group_norm(self.g, x, key, self.arch.groups, self.arch.epsilon, offset=offset)
+    def norm_silu(self, x: Map, key: str, offset: maps.Offset = maps.NO_OFFSET) -> Map:
+        return maps.group_norm(self.g, x, key, self.arch.groups, self.arch.epsilon, offset)

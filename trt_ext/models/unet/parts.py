@@ -28,11 +28,10 @@ def _with_a_map(given: Operands, largest: _Largest) -> list[Tensor] | None:
 
 
 def _residual(given: Operands, largest: _Largest) -> list[Tensor] | None:
-    """An output block's first piece takes the map and the skip apart, which the host has joined."""
-    widths = [shape[-1] for shape in largest[:-1]]
-    if given.x.ndim != 4 or given.x.shape[1] != sum(widths) or given.condition is None:
+    """The engine keeps the time embedding after its SiLU."""
+    if given.condition is None:
         return None
-    return [*given.x.permute(0, 2, 3, 1).split(widths, dim=3), given.condition * given.condition.sigmoid()]
+    return _with_a_map(given._replace(condition=given.condition * given.condition.sigmoid()), largest)
 
 
 def _upsampler(given: Operands, largest: _Largest) -> list[Tensor] | None:

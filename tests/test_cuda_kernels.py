@@ -1,0 +1,125 @@
+"""Our own CUDA kernels, against torch in fp64."""
+
+import ctypes
+import random
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from trt_ext.engines import torch_kernels
+from trt_ext.engines.cuda import nvrtc, windows
+from trt_ext.errors import RunError
+from trt_ext.swap.call import relative_error
+
+ROUNDING = 5e-4  # of a result to fp16
+# A1111's torch has the first. Each is tried on the oldest and the newest card that it knows.
+RELEASES = [("nvidia-cuda-nvrtc-cu12==12.1.105", (9, 0)), ("nvidia-cuda-nvrtc==13.0.88", (12, 0))]
+
+
+def kernels(name):
+    return torch_kernels.candidates(name, torch_kernels.KernelOptions(), torch.device("cuda", 0))
+
+
+def noise(*shape):
+    return torch.randn(shape, device="cuda").half()
+
+
+def run(kernel, shapes, *operands):
+    """The results lie between guards, which a write past their ends would change."""
+    blocks = [torch.full((torch.Size(shape).numel() + 512,), torch.nan, device="cuda").half() for shape in shapes]
+    results = [block[256:-256].view(shape) for block, shape in zip(blocks, shapes, strict=True)]
+    assert kernel(*results, *operands) is results[-1]
+    assert all(block[:256].isnan().all() and block[-256:].isnan().all() for block in blocks)
+    return results
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="names the files of Linux")
+@pytest.mark.parametrize(("wheel", "newest"), RELEASES, ids=["12.1", "13.0"])
+def test_the_sources_compile(wheel, newest, tmp_path):
+    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", tmp_path, wheel], check=True)
+    libraries = [ctypes.CDLL(min(tmp_path.rglob(f"{name}.so.*"))) for name in ("libnvrtc-builtins", "libnvrtc")]
+    for capability in ((7, 5), newest):
+        assert b"normalise_strips" in nvrtc.compiled(libraries[-1], capability)
+    with pytest.raises(RunError, match="cannot compile"):
+        nvrtc.compiled(libraries[-1], (99, 9))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["ours, by strips", "ours, by groups"])
+def test_group_norms(name):
+    chance, _ = random.Random(0), torch.manual_seed(0)
+    widths = [(32, 128), (32, 320), (32, 960), (32, 1920), (32, 2560), (32, 3072), (8, 32), (2, 8), (4, 24)]
+    for groups, channels in widths * 6:
+        x = 2 + noise(chance.randint(1, 9), chance.randint(1, 50), chance.randint(1, 50), channels)
+        rows, biases = (
+            [noise(len(x), channels)][: chance.randint(0, 1)],
+            list(noise(2, channels))[chance.randint(0, 2) :],
+        )
+        silu, scale, epsilon = chance.randint(0, 1), chance.choice([1, 1 / 8]), chance.choice([1e-6, 0.5])
+        kernel, (gain, bias) = kernels(f"group-norm {groups} {epsilon} {silu} {scale}")[name], noise(2, channels)
+        (result,), (again,) = (run(kernel, [x.shape], x, *rows, *biases, gain, bias) for _ in range(2))
+        h = (
+            x.double()
+            + sum(row[:, None, None].double() for row in rows)
+            + scale * sum(map(torch.Tensor.double, biases))
+        )
+        h = F.group_norm(h.permute(0, 3, 1, 2), groups, gain.double(), bias.double(), epsilon).permute(0, 2, 3, 1)
+        assert relative_error(result, scale * (F.silu(h) if silu else h)) < ROUNDING
+        assert torch.equal(result, again)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["ours, by strips", "ours, by groups"])
+@pytest.mark.parametrize("value", [torch.inf, torch.nan])
+def test_a_group_norm_does_not_hide_an_overflow(name, value):
+    x = noise(2, 9, 9, 64)
+    x[1, 8, 8, 63] = value
+    (result,) = run(kernels("group-norm 32 1e-05 1 1")[name], [x.shape], x, *noise(2, 64))
+    assert result[1, :, :, 62:].isnan().all() and result[0].isfinite().all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("channels", [8, 320, 768, 776, 1280, 1536])
+def test_the_layer_norm_with_its_sum(channels):
+    torch.manual_seed(0)
+    for length in (1, 77, 1025):
+        (x, stream), (offset, gain, bias) = 3 + noise(2, 3, length, channels), noise(3, channels)
+        total, normed = run(kernels("layer-norm")["ours"], [x.shape] * 2, x, stream, offset, gain, bias)
+        assert relative_error(total, x.double() + stream + offset) < ROUNDING
+        assert relative_error(normed, F.layer_norm(total.double(), [channels], gain.double(), bias.double())) < ROUNDING
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["cuDNN", "cuBLAS"])
+def test_convolutions(name):
+    chance, _ = random.Random(0), torch.manual_seed(0)
+    for _ in range(24):
+        stride, padding, inputs, outputs = map(chance.choice, ([1, 2], [0, 1], [8, 40, 320], [3, 8, 328]))
+        x = noise(chance.randint(1, 3), chance.randint(3, 20), chance.randint(3, 20), inputs)
+        weight, step = noise(outputs, inputs, 3, 3), f"convolution {stride} {padding}"
+        shape, _ = torch_kernels.result_of(step, tuple(x.shape), "float16", tuple(weight.shape))
+        (result,) = run(kernels(step)[name], [shape], x, weight)
+        expected = F.conv2d(x.double().permute(0, 3, 1, 2), weight.double(), None, stride, padding)
+        assert relative_error(result, expected.permute(0, 2, 3, 1)) < 2 * ROUNDING  # Partial sums may be rounded too.
+        reordered = windows.channels_last(nvrtc.module(x.device), weight)
+        assert torch.equal(reordered, weight) and reordered.is_contiguous(memory_format=torch.channels_last)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("step", "name", "shapes"),
+    [
+        ("group-norm 8 1e-05 1 1", "ours, by groups", [(1, 2, 2, 24)] * 2 + [(24,)] * 2),
+        ("group-norm 64 1e-05 1 1", "ours, by strips", [(1, 2, 2, 128)] * 2 + [(128,)] * 2),
+        ("layer-norm", "ours", [(1, 2, 12)] * 4 + [(12,)] * 3),
+        ("layer-norm", "ours", [(1, 2, 1544)] * 4 + [(1544,)] * 3),
+        ("convolution 1 1", "cuBLAS", [(1, 2, 2, 8), (1, 2, 2, 4), (8, 4, 3, 3)]),
+        ("convolution 1 1", "cuBLAS", [(1, 512, 512, 8), (1, 512, 512, 8), (8, 8, 3, 3)]),
+    ],
+)
+def test_what_a_kernel_does_not_take_is_refused(step, name, shapes):
+    with pytest.raises(RunError):
+        kernels(step)[name](*(noise(*shape) for shape in shapes))

@@ -1,0 +1,64 @@
+"""Compiles a new engine's kernels for this card, so that its first use need not. Needs no torch."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Collection
+from contextlib import ExitStack
+from pathlib import Path
+
+from ..graph.nodes import GROUP_NORM
+from ..runtime.gpu import Gpu, free_memory, gpu
+from .archive import EngineFile
+from .jobs import Progress
+from .plans import Loader
+from .program import SHARDS
+
+_HELPER = f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import help_out; help_out(*sys.argv[1:3])"
+_BYTES_FOR_A_JOB, _BYTES_A_PROCESS = 3 * 2**30, 2**30  # of VRAM; each process has a CUDA context
+
+
+def compile_kernels(file: EngineFile, card: Gpu, progress: Progress) -> None:
+    """What a helper fails to compile is compiled at the engine's first use."""
+    progress("kernels", 0)
+    shards = sorted({file.program.shard_of(piece) for piece in range(file.program.pieces)} if file.program else {0})
+    count = min(processes(os.cpu_count() or 1, free_memory() or 0), len(shards))
+    with ExitStack() as helpers:
+        for index in range(1, count):
+            share = "".join(map(str, shards[index::count]))
+            command = [sys.executable, "-c", _HELPER, str(file.path), share, *sys.path]
+            helper = helpers.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE))
+            helpers.callback(helper.wait)
+        _compile(file, card, shards[::count], progress)
+
+
+def processes(threads: int, free_bytes: int) -> int:
+    """As many as leave half of the CPU's threads, and enough VRAM, to a picture that is being made."""
+    return max(min(SHARDS, threads // 2, (free_bytes - _BYTES_FOR_A_JOB) // _BYTES_A_PROCESS), 1)
+
+
+def help_out(path: str, shards: str) -> None:
+    """A helper's process. It ends with the build's, which holds the other end of its input."""
+
+    def end_with_the_build() -> None:
+        os.read(0, 1)
+        os._exit(1)
+
+    threading.Thread(target=end_with_the_build, daemon=True).start()
+    if card := gpu():
+        _compile(EngineFile(Path(path)), card, list(map(int, shards)), lambda phase, done: None)
+    os._exit(0)  # TensorRT's teardown takes time and gains nothing
+
+
+def _compile(file: EngineFile, card: Gpu, shards: Collection[int], progress: Progress) -> None:
+    """The group norms are left out. They are the slowest to compile, and run only where ours cannot."""
+    program, loader = file.program, Loader(file, card)
+    unused = {step.piece for step in program.steps if step.kernel.startswith(GROUP_NORM)} if program else set()
+    for piece, serialised in enumerate(file.pieces()):
+        if piece not in unused and (program.shard_of(piece) if program else 0) in shards:
+            loader.create_context(loader.load(serialised), piece)  # It goes at once, so one piece is in VRAM at a time.
+        progress("kernels", (piece + 1) / (program.pieces if program else 1))
+    loader.save_kernels()
