@@ -9,7 +9,7 @@ import onnxruntime
 import torch
 
 from trt_ext.engines.schedule import Shaped
-from trt_ext.graph.nodes import NORMS
+from trt_ext.graph.nodes import GROUP_NORM
 
 SCRATCH_BYTES = 1000
 
@@ -28,9 +28,13 @@ class CpuPieces:
         options.intra_op_num_threads = 1
         self.sessions = [onnxruntime.InferenceSession(piece, options) for piece in file.pieces()]
         self.shapes, self.scratch, self.kernels_run, self.changes = {}, {}, set(), 0
+        self.changed_at, self.given, self.ran_with = {}, {}, {}
 
     def reshape(self, step, inputs):
         session = self.sessions[step.piece]
+        if self.given.get(step.piece) != inputs:
+            self.given[step.piece] = inputs
+            self.changes = self.changed_at[step.piece] = self.changes + 1
         shapes = self.shapes[step.piece] = {
             each.name: inputs.get(each.name, each.shape) for each in session.get_inputs()
         }
@@ -44,13 +48,14 @@ class CpuPieces:
     def run(self, step, address_of):
         session, (address, size) = self.sessions[step.piece], self.scratch[step.piece]
         assert size >= SCRATCH_BYTES
+        self.ran_with[step.piece] = self.given[step.piece]
         ctypes.memset(address, 0xFF, size)
         feed = {name: array_at(address_of(step.names[name]), shape) for name, shape in self.shapes[step.piece].items()}
         for output, result in zip(session.get_outputs(), session.run(None, feed), strict=True):
             target = array_at(address_of(step.names[output.name]), result.shape)
             assert not any(np.shares_memory(target, each) for each in feed.values())
             target[...] = result
-        self.kernels_run.update({*step.kernel.split()[:1]} - {*NORMS})  # Our norms need a GPU.
+        self.kernels_run.update({*step.kernel.split()[:1]} - {GROUP_NORM})  # Ours needs a GPU.
 
 
 class Stopwatch:

@@ -2,8 +2,11 @@
 
 import ctypes
 import random
+import re
 import subprocess
 import sys
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +14,7 @@ from torch.nn import functional as F
 
 from trt_ext.engines import torch_kernels
 from trt_ext.engines.cuda import nvrtc, windows
+from trt_ext.engines.cuda.group_norm import GroupNorm
 from trt_ext.errors import RunError
 from trt_ext.swap.call import relative_error
 
@@ -27,13 +31,13 @@ def noise(*shape):
     return torch.randn(shape, device="cuda").half()
 
 
-def run(kernel, shapes, *operands):
-    """The results lie between guards, which a write past their ends would change."""
-    blocks = [torch.full((torch.Size(shape).numel() + 512,), torch.nan, device="cuda").half() for shape in shapes]
-    results = [block[256:-256].view(shape) for block, shape in zip(blocks, shapes, strict=True)]
-    assert kernel(*results, *operands) is results[-1]
-    assert all(block[:256].isnan().all() and block[-256:].isnan().all() for block in blocks)
-    return results
+def run(kernel, shape, *operands):
+    """The result lies between guards, which a write past its ends would change."""
+    block = noise(torch.Size(shape).numel() + 512).fill_(torch.nan)
+    result = block[256:-256].view(shape)
+    assert kernel(result, *operands) is result
+    assert block[:256].isnan().all() and block[-256:].isnan().all()
+    return result
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names the files of Linux")
@@ -45,6 +49,20 @@ def test_the_sources_compile(wheel, newest, tmp_path):
         assert b"normalise_strips" in nvrtc.compiled(libraries[-1], capability)
     with pytest.raises(RunError, match="cannot compile"):
         nvrtc.compiled(libraries[-1], (99, 9))
+
+
+def test_a_group_norms_argument_has_the_fields_of_the_source_in_their_order():
+    launches, (x, out), row = [], torch.zeros(2, 3, 5, 7, 64).half(), torch.zeros(3, 64).half()
+    module = SimpleNamespace(processors=3, launch=lambda *given: launches.append(given))
+    first, gain, bias = torch.zeros(3, 64).half()
+    GroupNorm(module, 8, 0.25, True, 0.5).by_strips(out, x, row, first, gain, bias)
+    assert [launch[:3] for launch in launches] == [(name, (1, 3), 512) for name in ("sum_strips", "normalise_strips")]
+    source = Path(nvrtc.__file__).with_name("group_norm.cu").read_text().partition("struct Norm {")[2]
+    fields = re.findall(r"(\w+)[,;]", re.sub("//.*", "", source.partition("};")[0]))
+    argument = launches[0][3]
+    assert fields == [name for name, _ in argument._fields_]
+    addresses = [each if each is None else each.data_ptr() for each in (x, out, row, first, None, gain, bias)]
+    assert [getattr(argument, name) for name in fields if name != "partial"] == [*addresses, 35, 64, 8, 1, 0.25, 0.5]
 
 
 @pytest.mark.gpu
@@ -60,7 +78,7 @@ def test_group_norms(name):
         )
         silu, scale, epsilon = chance.randint(0, 1), chance.choice([1, 1 / 8]), chance.choice([1e-6, 0.5])
         kernel, (gain, bias) = kernels(f"group-norm {groups} {epsilon} {silu} {scale}")[name], noise(2, channels)
-        (result,), (again,) = (run(kernel, [x.shape], x, *rows, *biases, gain, bias) for _ in range(2))
+        result, again = (run(kernel, x.shape, x, *rows, *biases, gain, bias) for _ in range(2))
         h = (
             x.double()
             + sum(row[:, None, None].double() for row in rows)
@@ -77,19 +95,8 @@ def test_group_norms(name):
 def test_a_group_norm_does_not_hide_an_overflow(name, value):
     x = noise(2, 9, 9, 64)
     x[1, 8, 8, 63] = value
-    (result,) = run(kernels("group-norm 32 1e-05 1 1")[name], [x.shape], x, *noise(2, 64))
+    result = run(kernels("group-norm 32 1e-05 1 1")[name], x.shape, x, *noise(2, 64))
     assert result[1, :, :, 62:].isnan().all() and result[0].isfinite().all()
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("channels", [8, 320, 768, 776, 1280, 1536])
-def test_the_layer_norm_with_its_sum(channels):
-    torch.manual_seed(0)
-    for length in (1, 77, 1025):
-        (x, stream), (offset, gain, bias) = 3 + noise(2, 3, length, channels), noise(3, channels)
-        total, normed = run(kernels("layer-norm")["ours"], [x.shape] * 2, x, stream, offset, gain, bias)
-        assert relative_error(total, x.double() + stream + offset) < ROUNDING
-        assert relative_error(normed, F.layer_norm(total.double(), [channels], gain.double(), bias.double())) < ROUNDING
 
 
 @pytest.mark.gpu
@@ -101,7 +108,7 @@ def test_convolutions(name):
         x = noise(chance.randint(1, 3), chance.randint(3, 20), chance.randint(3, 20), inputs)
         weight, step = noise(outputs, inputs, 3, 3), f"convolution {stride} {padding}"
         shape, _ = torch_kernels.result_of(step, tuple(x.shape), "float16", tuple(weight.shape))
-        (result,) = run(kernels(step)[name], [shape], x, weight)
+        result = run(kernels(step)[name], shape, x, weight)
         expected = F.conv2d(x.double().permute(0, 3, 1, 2), weight.double(), None, stride, padding)
         assert relative_error(result, expected.permute(0, 2, 3, 1)) < 2 * ROUNDING  # Partial sums may be rounded too.
         reordered = windows.channels_last(nvrtc.module(x.device), weight)
@@ -114,8 +121,6 @@ def test_convolutions(name):
     [
         ("group-norm 8 1e-05 1 1", "ours, by groups", [(1, 2, 2, 24)] * 2 + [(24,)] * 2),
         ("group-norm 64 1e-05 1 1", "ours, by strips", [(1, 2, 2, 128)] * 2 + [(128,)] * 2),
-        ("layer-norm", "ours", [(1, 2, 12)] * 4 + [(12,)] * 3),
-        ("layer-norm", "ours", [(1, 2, 1544)] * 4 + [(1544,)] * 3),
         ("convolution 1 1", "cuBLAS", [(1, 2, 2, 8), (1, 2, 2, 4), (8, 4, 3, 3)]),
         ("convolution 1 1", "cuBLAS", [(1, 512, 512, 8), (1, 512, 512, 8), (8, 8, 3, 3)]),
     ],

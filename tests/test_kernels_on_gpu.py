@@ -57,6 +57,7 @@ def test_a_second_start_times_nothing_and_gives_the_same_bits_with_and_without_a
 @pytest.mark.skipif("cudaMallocAsync" in os.environ.get("PYTORCH_CUDA_ALLOC_CONF", ""), reason="this is that run")
 def test_captures_and_kernels_under_cuda_malloc(request):
     """The allocator is chosen when a process starts."""
-    files = [request.path, *(request.path.with_name(f"test_{name}.py") for name in ("capture", "many_sizes"))]
+    names = "kernels_on_gpu", "capture", "many_sizes", "presumption"
+    files = [request.path.with_name(f"test_{name}.py") for name in names]
     command = [sys.executable, "-m", "pytest", "-m", "gpu and not whole_card", "-k", "not fp8", *files]
     subprocess.run(command, env=os.environ | {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}, check=True)

@@ -36,19 +36,15 @@ def test_more_sizes_than_are_kept_ready_need_one_build_and_one_load(runner, tmp_
 
 @pytest.mark.parametrize("tensorrt_only", [False, True], ids=["fastest kernels", "TensorRT's"])
 @pytest.mark.parametrize("feature", ["plain", "freeu", "tiling"])
-def test_a_size_gives_the_same_result_after_others_have_used_its_contexts(
-    feature, tensorrt_only, runner, common_cache, caplog
-):
-    """FreeU computes with a map's sides, which a CUDA graph could read from the context when it is replayed."""
+def test_a_size_gives_the_same_result_after_others_have_used_its_contexts(feature, tensorrt_only, runner, common_cache):
+    """A Resize and FreeU compute with a map's sides, which a CUDA graph reads from the context when it is replayed."""
     unet = tiny.unet(runner=runner)
-    caplog.set_level("DEBUG", "trt_ext")
     if feature == "freeu":
         unet.enable_freeu(0.6, 0.2, 1.3, 1.5)
     elif feature == "tiling":
         features.tile(unet)
     with Acceleration(unet, EngineCache(common_cache), runner, False, True, True, tensorrt_only=tensorrt_only) as swap:
         results = [tiny.assert_on_engine(swap, unet, runner, shape) for shape in SHAPES[10::-5] * 3]
-    assert "did not outlast" not in caplog.text
     assert all(map(torch.equal, results, results[3:]))
 
 

@@ -8,7 +8,7 @@ from trt_ext.cli.pytorch import Inputs
 from trt_ext.engines.cache import EngineCache
 from trt_ext.engines.loaded import LoadedEngine
 from trt_ext.hosts.diffusers import Acceleration
-from trt_ext.swap import weights
+from trt_ext.swap import residence
 from trt_ext.swap.step_caching import StepCaching
 from trt_ext.swap.watch import Watch
 
@@ -81,9 +81,13 @@ def test_no_engine_starts_on_memory_that_may_be_gone(swap, unet, inputs, runner,
     assert events == ["look", "run"]
 
 
-def test_where_the_allocator_tells_nothing_the_addresses_decide(swap, unet, inputs, runner, events, monkeypatch):
-    monkeypatch.setattr(weights, "_given_back", lambda device: None)
+def test_under_cuda_malloc_no_engine_starts_on_a_weight_that_was_freed(swap, unet, inputs, runner, events, monkeypatch):
+    monkeypatch.setattr(residence, "_keeps_freed_memory", lambda device: False)
+    for _ in range(2):  # The first change has the storages watched.
+        events.clear()
+        unet.conv_out.weight.data = -unet.conv_out.weight.data
+        tiny.assert_on_engine(swap, unet, runner, inputs=inputs)
+    assert events[:2] == ["look", "run"]  # the other weights then get their check
+    events.clear()
     tiny.assert_on_engine(swap, unet, runner, inputs=inputs)
-    unet.conv_out.weight.data = -unet.conv_out.weight.data
-    tiny.assert_on_engine(swap, unet, runner, inputs=inputs)
-    assert events[:4] == ["run", "look", "look", "run"]  # the other weights then get their check
+    assert events == ["run", "look"]

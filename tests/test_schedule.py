@@ -57,9 +57,9 @@ class Card:
         ends = schedule.ends_in(block)
         for name in program.inputs:
             ends[name].copy_(feed[name])
-        for _ in range(2):  # The second run is the one that a GPU captures.
+        for rehearses in (not schedule.has_contests, False):  # The second run is the one that a GPU captures.
             self.pieces.kernels_run.clear()
-            schedule.run(block, {**weights, **ends}, self.stopwatch)
+            schedule.run(block, {**weights, **ends}, self.stopwatch, rehearses)
         self.choices.save()
         return [ends[name].clone() for name in program.outputs]
 
@@ -114,6 +114,38 @@ def test_a_size_that_was_planned_earlier_sets_the_shared_contexts_back(unet, ent
     assert_right(card, unet, Shape(1, 5, 13, 154))
     (result,) = card.run(inputs.feed(unet), weights_of(unet), planned=planned)
     assert relative_error(result, inputs.through(unet)) < 1e-4
+
+
+def test_before_a_replay_each_piece_that_had_other_shapes_runs_at_its_own_again(unet, entry, tmp_path):
+    card, inputs = Card(entry, tmp_path), Inputs.random(unet, tiny.SHAPE)
+    (schedule, _), weights = card.plan(inputs.feed(unet)), weights_of(unet)
+    block = torch.zeros(schedule.bytes, dtype=torch.uint8)
+    ends = schedule.ends_in(block)
+    ends["sample"].copy_(inputs.sample)
+    schedule.run(block, weights | ends, card.stopwatch)
+    captured = {piece: card.pieces.ran_with[piece] for piece in {s.piece for s in card.program.steps if not s.kernel}}
+    assert_right(card, unet, tiny.SHAPE._replace(tokens=154))
+    assert not schedule.is_displaced  # Only the libraries' kernels read the prompt.
+    assert_right(card, unet, Shape(1, 5, 13, 77))
+    card.plan(inputs.feed(unet))  # It sets the contexts back, and runs nothing.
+    assert schedule.is_displaced
+    schedule.restore()
+    assert not schedule.is_displaced and captured.items() <= card.pieces.ran_with.items()
+    assert torch.equal(ends["sample"], inputs.sample)
+
+
+def test_a_piece_that_is_known_to_lose_is_never_loaded(unet, entry, tmp_path):
+    assert_right(Card(entry, tmp_path), unet)
+    assert_right(restarted := Card(entry, tmp_path), unet)
+    kinds = {step.kernel.partition(" ")[0] for step in restarted.program.steps if step.piece in restarted.pieces.given}
+    assert kinds == {"", "group-norm"}
+
+
+def test_a_piece_that_was_left_out_steps_in_where_the_winner_refuses_a_size(unet, entry, tmp_path, monkeypatch):
+    assert_right(Card(entry, tmp_path), unet)
+    monkeypatch.setattr(torch_kernels, "_product", lambda *_: 1 / 0)
+    assert_right(restarted := Card(entry, tmp_path), unet)
+    assert (restarted.pieces.kernels_run, restarted.stopwatch.timed) == ({"product"}, 0)
 
 
 def test_the_two_parts_of_step_caching_give_the_whole_step(unet, entry, tmp_path):

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -77,7 +77,7 @@ class Entry:
     def __hash__(self) -> int:
         return hash(self.path)  # Each call looks it up several times.
 
-    @property
+    @cached_property
     def id(self) -> str:
         return self.path.stem
 

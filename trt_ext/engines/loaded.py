@@ -50,7 +50,7 @@ class LoadedEngine:
         self._lock = threading.RLock()
         self._sessions: dict[object, Session] = {}  # the longest unused comes first
         self._slices: dict[str, tuple[Program, dict[object, Session]]] = {}  # each with sessions of its own
-        self._checked_layout: object = None
+        self._checked_layouts: dict[str, object] = {}  # by the slice's key, which is empty for the whole
         with section("load"):
             self._runner: Runner | None = load()
         self.program, self.device = self.runner.program, self.runner.device
@@ -86,7 +86,7 @@ class LoadedEngine:
             raise BindError(f"The input {missing[0]} is missing. Give all of {', '.join(program.inputs)}.")
         inputs = {name: feed[name] for name in program.inputs}
         with self._lock, section("infer"):
-            self._check_weights(weights)
+            self._check_weights("", self.program, weights)
             session = self._session(program, _shapes(inputs), kernels, self._sessions, _KEPT_SHAPES)
             return session.run(inputs, weights, as_graph)
 
@@ -100,10 +100,10 @@ class LoadedEngine:
     def run_slice(
         self, key: str, inputs: Mapping[str, Tensor], weights: Binding, as_graph: bool, kernels: KernelOptions
     ) -> Tensor:
-        """The caller has checked the shapes against the slice's ranges."""
+        """The caller has checked the shapes against the slice's ranges. `weights` may hold more than it reads."""
         program = self.slice(key)
         with self._lock, section("infer"):
-            _check_weights(program, weights)
+            self._check_weights(key, program, weights)
             session = self._session(program, _shapes(inputs), kernels, self._slices[key][1], _KEPT_SHAPES_OF_SLICES)
             (result,) = session.run(inputs, weights, as_graph).values()
             return result
@@ -142,10 +142,12 @@ class LoadedEngine:
         kept[key] = session
         return session
 
-    def _check_weights(self, binding: Binding) -> None:
-        if binding.layout != self._checked_layout:
-            _check_weights(self.program, binding)
-        self._checked_layout = binding.layout  # the same objects compare at once
+    def _check_weights(self, key: str, program: Program, binding: Binding) -> None:
+        if binding.layout != self._checked_layouts.get(key):
+            if extra := binding.keys() - self.program.weights.keys():
+                raise BindError(f"This engine takes no weight {min(extra)}: it is baked, or for another architecture.")
+            _check_weights(program, binding)
+        self._checked_layouts[key] = binding.layout  # the same objects compare at once
 
 
 def _shapes(inputs: Mapping[str, Tensor]) -> dict[str, Sizes]:
@@ -153,8 +155,6 @@ def _shapes(inputs: Mapping[str, Tensor]) -> dict[str, Sizes]:
 
 
 def _check_weights(program: Program, binding: Binding) -> None:
-    if extra := binding.keys() - program.weights.keys():
-        raise BindError(f"This engine takes no weight {min(extra)}: it is baked, or for another architecture.")
     for key, spec in program.weights.items():
         if key not in binding:
             raise BindError(f"The weight {key} is missing. A shared engine needs all its weights at each call.")

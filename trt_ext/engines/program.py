@@ -134,6 +134,11 @@ class Program:
         return 1 + max(step.piece for step in self.steps)
 
     @cached_property
+    def form(self) -> int:
+        """Equal for slices that run the same pieces in the same order."""
+        return hash(tuple(step.piece for step in self.steps))
+
+    @cached_property
     def last_use(self) -> dict[str, int]:
         """The index of the last step that touches each tensor."""
         return {name: index for index, step in enumerate(self.steps) for name in step.names.values()}

@@ -1,12 +1,11 @@
 """An engine's pieces on TensorRT, with one context each for all shapes.
 
-TensorRT keeps some MiB of RAM for each context that it has ever made, and takes long to make one. NVIDIA does not
-promise that a CUDA graph stays valid when its context is given other shapes, so each session sees whether its own does.
+TensorRT keeps some MiB of RAM for each context that it has ever made, and takes long to make one.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 
@@ -21,7 +20,7 @@ class TensorRtPieces:
     def __init__(self, device: torch.device, context_of: Callable[[int], Context]) -> None:
         """`context_of` is asked for each piece at its first use."""
         self.device, self._context_of = device, context_of
-        self.changes = 0
+        self.changes, self.changed_at = 0, dict[int, int]()
         self._contexts: dict[int, Context] = {}
         self._shaped: dict[int, tuple[Mapping[str, Sizes], Shaped]] = {}  # what each context is set to
 
@@ -30,14 +29,10 @@ class TensorRtPieces:
             self._contexts[piece] = self._context_of(piece)
         return self._contexts[piece]
 
-    def state_of(self, pieces: Iterable[int]) -> int:
-        """A hash of the shapes that these pieces' contexts are set to."""
-        return hash(tuple(piece in self._shaped and tuple(self._shaped[piece][0].values()) for piece in pieces))
-
     def reshape(self, step: Step, inputs: Mapping[str, Sizes]) -> Shaped:
         known = self._shaped.pop(step.piece, None)  # A failure leaves the context set to neither.
         if known is None or known[0] != inputs:
-            self.changes += 1
+            self.changes = self.changed_at[step.piece] = self.changes + 1
             known = inputs, self._set_shapes(step, inputs)
         self._shaped[step.piece] = known
         return known[1]

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Mapping
-from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Protocol
 
 import torch
@@ -18,11 +16,8 @@ from .capture import BrokenCapture, Pool
 from .choices import Choices
 from .plans import Loader
 from .program import Program, Sizes
-from .schedule import Schedule
-from .tensorrt_pieces import TensorRtPieces
+from .schedule import Pieces, Schedule
 from .torch_kernels import KernelOptions
-
-_log = logging.getLogger("trt_ext")
 
 
 class LoadedPlans(Protocol):
@@ -45,16 +40,14 @@ class TensorRtSession:
         self,
         runner: LoadedPlans,
         program: Program,
-        pieces: TensorRtPieces,
+        pieces: Pieces,
         shapes: Mapping[str, Sizes],
         options: KernelOptions,
     ) -> None:
-        self._runner, self._program, self._pieces = runner, program, pieces
+        self._runner, self._program = runner, program
         self._graph: torch.cuda.CUDAGraph | None = None
-        self._captured: tuple[int, object] | None = None
+        self._captured: object = None  # the workspace's address and the weights' layout that the graph is for
         self._pool: Pool | None = None
-        self._changes_seen = 0
-        self._outlasted: set[int] = set()  # the states of the contexts in which the graph was seen to be right
         changes = pieces.changes
         self._schedule = Schedule(program, pieces, shapes, runner.choices, options, not runner.keeps_buffers)
         self._may_compile = pieces.changes != changes  # Most slices find their pieces at these shapes already.
@@ -72,30 +65,17 @@ class TensorRtSession:
             with workspace.borrowed_by(caller):
                 for name, value in inputs.items():
                     buffers[name].copy_(value)
-                if as_graph and self._graph is not None and self._captured == (block.data_ptr(), weights.layout):
-                    self._graph.replay()
-                    self._captured = block.data_ptr(), weights.layout  # the same objects compare at once
-                    replayed = self._outputs(buffers)
-                    if (state := self._unproven_state()) is None:
-                        return replayed
+                place = as_graph and (block.data_ptr(), weights.layout)
+                if self._graph is None or self._captured != place:
+                    with workspace.own_stream(caller):  # TensorRT would wait for the GPU on the default stream
+                        self._launch(block, weights, as_graph)
+                elif self._schedule.is_displaced:
                     with workspace.own_stream(caller):
-                        self._enqueue(block, self._placed(weights) | buffers)
-                    if all(torch.equal(value, buffers[name]) for name, value in replayed.items()):
-                        self._outlasted.add(state)
-                    else:
-                        _log.debug("A CUDA graph did not outlast other shapes.")
-                    return self._outputs(buffers)
-                with workspace.own_stream(caller):  # TensorRT would wait for the GPU on the default stream
-                    self._launch(block, weights, as_graph)
+                        self._schedule.restore()
+                self._captured = place  # the same objects compare at once
+                if self._graph is not None:
+                    self._graph.replay()
                 return self._outputs(buffers)
-
-    def _unproven_state(self) -> int | None:
-        """That of the graph's contexts, if other shapes have left them as no replay has found them yet."""
-        if self._pieces.changes != self._changes_seen:
-            if (state := self._pieces.state_of(self._schedule.pieces_in_use)) not in self._outlasted:
-                return state
-            self._changes_seen = self._pieces.changes
-        return None
 
     def _bytes(self, as_graph: bool) -> int:
         """A workspace that grew from slice to slice would move, and void the graphs of all earlier ones."""
@@ -117,7 +97,7 @@ class TensorRtSession:
         return views[self]
 
     def _launch(self, block: Tensor, weights: Binding, as_graph: bool) -> None:
-        """Runs the steps one by one and, with `as_graph`, captures them for the next call."""
+        """Captures the steps as a graph. Without `as_graph`, or where the capture is broken, it runs them instead."""
         self._graph = None
         placed = self._placed(weights) | self._buffers(block)
         if self._pool is None and (as_graph or self._may_compile):
@@ -126,22 +106,22 @@ class TensorRtSession:
         if pool:
             self._pool = pool
             self._runner.workspace.pool_users.add(self)
-        enqueue = partial(self._enqueue, block, placed)
-        # This run may still compile kernels, which cannot be captured. The GPU works on it during the capture.
-        enqueue()
-        self._changes_seen = self._pieces.changes
-        self._outlasted.add(self._pieces.state_of(self._schedule.pieces_in_use))
+        stopwatch = GraphStopwatch(self._runner.workspace)
+
+        def enqueue(rehearses: bool = False) -> None:
+            with torch.autocast("cuda", enabled=False):  # the caller's could change the type of a kernel's result
+                self._schedule.run(block, placed, stopwatch, rehearses)
+
+        enqueue(rehearses=as_graph and not self._schedule.has_contests)
         if self._may_compile:
             self._may_compile = False
             self._runner.loader.save_kernels()
         self._runner.choices.save()
         if pool:
-            with suppress(BrokenCapture):  # the run above has given the result, and the next call captures again
-                self._graph, self._captured = pool.capture(enqueue), (block.data_ptr(), weights.layout)
-
-    def _enqueue(self, block: Tensor, placed: Mapping[str, Tensor]) -> None:
-        with torch.autocast("cuda", enabled=False):  # the caller's could change the type of a kernel's result
-            self._schedule.run(block, placed, GraphStopwatch(self._runner.workspace))
+            try:
+                self._graph = pool.capture(enqueue)
+            except BrokenCapture:  # The next call captures again.
+                enqueue()
 
     def _placed(self, weights: Binding) -> dict[str, Tensor]:
         """The weights, which lie outside the workspace."""
@@ -164,8 +144,7 @@ class TensorRtSession:
 
     def __del__(self) -> None:
         self._graph = None
-        for name in ("_schedule", "_pieces"):  # The contexts go before the runner, which holds their plans.
-            vars(self).pop(name, None)
+        vars(self).pop("_schedule", None)  # Its contexts go before the runner.
 
 
 class GraphStopwatch:

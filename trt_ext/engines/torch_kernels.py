@@ -1,4 +1,4 @@
-"""The kernels that can stand in for a piece which is one convolution, matrix product, attention or norm."""
+"""The kernels that can stand in for a piece which is one convolution, matrix product, attention or group norm."""
 
 from __future__ import annotations
 
@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..graph.nodes import ATTENTION, CONVOLUTION, FP8_PRODUCT, GROUP_NORM, LAYER_NORM, PRODUCT
+from ..graph.nodes import ATTENTION, CONVOLUTION, FP8_PRODUCT, GROUP_NORM, PRODUCT
 from ..models.unet import fp8
-from .cuda import norms, nvrtc, windows
+from .cuda import nvrtc, windows
+from .cuda.group_norm import GroupNorm
 from .program import Sizes
 
 _LARGEST_RESULT = 32 * 2**20  # attention's stays in the graphs' pool between passes, so a larger one is made by rows
 
-# It gets the memory for the results, the piece's inputs and then its weights. It returns the last result, which may
-# be a new tensor.
+# It gets the memory for the result, the piece's inputs and then its weights. It returns that memory or a new tensor.
 Kernel = Callable[..., Tensor]
 Attend = Callable[[Tensor, Tensor, Tensor, int], Tensor]  # q, k and v as [batch, length, channels], and the heads
 
@@ -55,19 +55,19 @@ def candidates(kernel: str, options: KernelOptions, device: torch.device) -> dic
     ours = nvrtc.module(device)
     if kind == CONVOLUTION:
         return _convolutions(ours, int(words[0]), int(words[1]), options)
-    if ours and kind == GROUP_NORM:
-        norm = norms.GroupNorm(ours, int(words[0]), float(words[1]), words[2] == "1", float(words[3]))
-        return {"ours, by strips": norm.by_strips, "ours, by groups": norm.by_groups}
-    return {"ours": partial(norms.layer_norm, ours)} if ours else {}
+    if ours is None:
+        return {}
+    norm = GroupNorm(ours, int(words[0]), float(words[1]), words[2] == "1", float(words[3]))
+    return {"ours, by strips": norm.by_strips, "ours, by groups": norm.by_groups}
 
 
 def tensorrt_competes(kernel: str, options: KernelOptions) -> bool:
     """Its convolutions and products accumulate in fp16, which GeForce cards do at twice the rate."""
-    return kernel.startswith((ATTENTION, LAYER_NORM)) or not (options.precise or kernel.startswith(GROUP_NORM))
+    return kernel.startswith(ATTENTION) or not (options.precise or kernel.startswith(GROUP_NORM))
 
 
 def result_of(kernel: str, first: Sizes, dtype: str, weight: Sizes) -> tuple[Sizes, str]:
-    """The shape and type of a kernel's results, from those of its first input."""
+    """The shape and type of a kernel's result, from those of its first input."""
     kind, *words = kernel.split()
     if kind == CONVOLUTION:
         stride, padding = map(int, words)

@@ -12,9 +12,8 @@ import numpy as np
 
 # The kinds of kernel. An attention's name goes on with its heads, a convolution's with its stride and padding, and a
 # group norm's with its groups, epsilon, whether a SiLU follows, and its scale.
-ATTENTION, CONVOLUTION, PRODUCT, FP8_PRODUCT = "attention", "convolution", "product", "fp8-product"
-GROUP_NORM, LAYER_NORM = NORMS = "group-norm", "layer-norm"
-KERNELS = ATTENTION, CONVOLUTION, PRODUCT, FP8_PRODUCT, *NORMS
+KERNELS = ("attention", "convolution", "product", "fp8-product", "group-norm")
+ATTENTION, CONVOLUTION, PRODUCT, FP8_PRODUCT, GROUP_NORM = KERNELS
 
 
 @dataclass(frozen=True)

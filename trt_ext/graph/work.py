@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from .nodes import ATTENTION, NORMS, Graph, Shape
+from .nodes import ATTENTION, GROUP_NORM, Graph, Shape
 
 Work = list[Shape]  # the sum of each shape's product
 
@@ -24,5 +24,5 @@ def _by_first_node(graph: Graph) -> Iterator[tuple[int, Shape]]:
         operands = [name for node in nodes for name in node.inputs if name in graph.types]
         if kernel.startswith(ATTENTION):  # It has two products, each as long as its values.
             yield start, (*result, 2, graph.types[operands[-1]].shape[1])
-        elif not kernel.startswith(NORMS):
+        elif not kernel.startswith(GROUP_NORM):
             yield start, (*result, *graph.types[next(filter(weights.__contains__, operands))].shape[1:])

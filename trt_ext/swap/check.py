@@ -92,7 +92,7 @@ class Check:
 
     def _compare(self, entry: Entry, speed: Speed | None, call: Call) -> Speed:
         engine = self._runner_of(entry)
-        comparison = compare(engine, call, self.is_precise(entry), call.model.replays)
+        comparison = compare(engine, call, self.is_precise(entry))
         self._done.count += 1
         if call is self._call:
             self._results |= {entry: comparison.on_engine, None: comparison.on_pytorch}

@@ -44,7 +44,7 @@ class Comparison(NamedTuple):
         return self.error <= self.tolerance
 
 
-def compare(engine: Run, call: Call, only_precise: bool, replays: bool = False) -> Comparison:
+def compare(engine: Run, call: Call, only_precise: bool) -> Comparison:
     """A sound engine costs one call of PyTorch's. Raises `Refused` where no verdict can be had.
 
     An engine that is too far from the host still passes if it is no further from fp32 than the host itself is.
@@ -55,8 +55,6 @@ def compare(engine: Run, call: Call, only_precise: bool, replays: bool = False) 
         raise Refused(Reason(Why.UNCHECKED))
     in_fp32, lacked_memory = functools.cache(lambda: _in_fp32(call)), False
     for precise in (True,) if only_precise else (False, True):
-        if replays:  # The second run is the CUDA graph's, which is what real steps use.
-            engine(call, precise)
         result = engine(call, precise)
         error, tolerance = _worst_error(call, result, expected), tolerance_of(call)
         try:

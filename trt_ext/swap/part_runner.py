@@ -31,16 +31,23 @@ from .trial import LOSS_SECONDS
 _CONDITION = "condition"
 
 
+class _Placement(NamedTuple):
+    layout: object
+    is_readable: bool  # An engine can read the weights where they lie.
+    has_moved: bool  # in this pass, so that a CUDA graph would be of no use
+
+
 @dataclass
 class Addresses:
-    """Where each part's weights lay at its last call of this pass. A CUDA graph is of use only while they stay."""
+    """Where each part's weights lay at its last call of this pass."""
 
-    _layouts: dict[str, object] = field(default_factory=dict)
+    _last: dict[str, _Placement] = field(default_factory=dict)
 
-    def have_stayed(self, part: Part, layout: object) -> bool:
-        if self._layouts.setdefault(part.key, layout) != layout:
-            self._layouts[part.key] = None
-        return self._layouts[part.key] is not None
+    def of(self, part: Part, layout: object, is_readable: Callable[[], bool]) -> _Placement:
+        last = self._last.get(part.key)
+        if last is None or last.layout != layout:
+            last = self._last[part.key] = _Placement(layout, is_readable(), has_moved=last is not None)
+        return last
 
 
 class PartRunner(NamedTuple):
@@ -60,13 +67,14 @@ class PartRunner(NamedTuple):
         inputs = {SAMPLE: given.operands.x}
         inputs |= {} if given.operands.condition is None else {_CONDITION: given.operands.condition}
         call = Call(network, network.architecture, inputs, lambda inputs: given.forward(_operands(given, inputs)))
-        copies = self._needs_copies(call)
+        placement = self.addresses.of(part, network.layout, partial(self._is_readable, call))
+        copies = bool(network.inspection.derivations) or not placement.is_readable
         if copies and part.inner:
             raise Refused(Reason(Why.NO_GPU, "Copies are made for its inner parts, one at a time."))
-        as_graph = not (copies or self.is_tight) and self.addresses.have_stayed(part, network.layout)
+        as_graph = not (copies or self.is_tight or placement.has_moved)
         on_engine = partial(self._on_engine, part, given, copies, as_graph)
         # Parts of one form run the same pieces, so at a new size one of them is compared and timed for all.
-        form = tuple(step.piece for step in self.engine.slice(part.key).steps)
+        form = self.engine.slice(part.key).form
         common = self.entry, network.inspection.revision, call.dtype
         sized = common, form, given.operands.size, *(value.shape for value in inputs.values())
         weighted = common, part.key, self.checkpoint
@@ -78,7 +86,7 @@ class PartRunner(NamedTuple):
         if sized not in self.done.passed:
             self._require_cover(part, given.operands)
         if not self.done.passed.issuperset((sized, weighted)) or self.done.have_failed(weighted):
-            result = self._compare(part, call, on_engine, (sized, weighted), as_graph)
+            result = self._compare(part, call, on_engine, (sized, weighted))
         engine = partial(on_engine, call, self._is_precise(weighted))
         if not self.insists and (loss or raced not in self.done.part_races):
             self._race(part, call, lambda: (look(), engine()), raced)
@@ -101,13 +109,13 @@ class PartRunner(NamedTuple):
         return dict(zip(inputs, feed, strict=True))
 
     def _compare(
-        self, part: Part, call: Call, on_engine: Callable[..., Tensor], keys: tuple[object, object], replays: bool
+        self, part: Part, call: Call, on_engine: Callable[..., Tensor], keys: tuple[object, object]
     ) -> Tensor | None:
         """Weights that have failed once are compared at every size."""
         if keys in self.done.passed:
             return None
         with torch.no_grad():
-            comparison = compare(on_engine, call, self._is_precise(keys[1]), replays)
+            comparison = compare(on_engine, call, self._is_precise(keys[1]))
         self.done.count += 1
         if not comparison.passed:
             detail = f"Its {part.kind.name} {part.key} is off by {comparison.error:.3g}."
@@ -131,12 +139,10 @@ class PartRunner(NamedTuple):
     def _is_precise(self, weighted: object) -> bool:
         return self.kernels.precise or weighted in self.done.precise
 
-    def _needs_copies(self, call: Call) -> bool:
+    def _is_readable(self, call: Call) -> bool:
         network, dtype = call.network, self._dtype
-        if network.inspection.derivations:
-            return True
         is_reference = self.entry.toolchain.runner == REFERENCE
-        return not all(
+        return all(
             weight.device == call.device and (weight.dtype == dtype if is_reference else is_plain(weight, dtype))
             for weight in network.tensors()
         )
@@ -150,7 +156,7 @@ class PartRunner(NamedTuple):
     ) -> Tensor:
         """Copies are made at each call, as the host makes its own, so none can be stale."""
         program, network = self.engine.slice(part.key), call.network
-        weights = Binding({key: self._placed(call, key) if copies else network[key] for key in program.weights})
+        weights = Binding({key: self._placed(call, key) for key in program.weights}) if copies else network
         kernels = self.kernels._replace(precise=precise)
         try:
             (result,) = run_by_rows(

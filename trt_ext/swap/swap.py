@@ -183,7 +183,7 @@ class Swap:
                     with route.timing(call.device):
                         result = self._execution.whole(entry, state, call, kernels)
                 call.network.confirm()
-                state.weights.allow_presuming(call.device)
+                state.weights.allow_presuming(call)
                 if is_finite(result):
                     return Answer(result, Outcome(entry, is_cached=is_cached))
                 state.deep.clear()

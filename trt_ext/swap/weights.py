@@ -18,6 +18,7 @@ from .call import Call
 from .faults import reason_for
 from .network import Inspection, Network, Outdated, Presumed
 from .reasons import Reason, Refused, Why
+from .residence import Residence
 from .stamp import Stamp, digest, versions
 from .watch import Watch
 
@@ -49,7 +50,8 @@ class Weights:
         self._stamped: list[str] = []  # the weights from which something is derived
         self._follows_all = False
         self._changes_before_pass = self._steady_calls = 0
-        self._last_run: tuple[torch.device, int | None] | None = None
+        self._last_run: torch.device | None = None  # of the last call, if that ran on an engine
+        self._residence: Residence | None = None
         self._placement: tuple[torch.device, Reason | list[str]] | None = None
         self._copies = Binding({})
         self._fp8_block: Tensor | None = None
@@ -61,22 +63,23 @@ class Weights:
     def presume(self) -> Network | None:
         """The network as it was, if the last call ran on an engine and the weights' addresses are safe to read.
 
-        They are where torch has given no memory back since, whatever has become of the weights. Otherwise the
-        addresses are compared first, which is the smaller part of a look.
+        Where that is not known at once, the addresses are compared first, which is the smaller part of a look.
         """
-        last_run, self._last_run = self._last_run, None
-        if not (last_run and self._last):
+        device, self._last_run = self._last_run, None
+        if not (device and self._last and self._residence):
             return None
-        (device, given_back), (inspection, layout, _) = last_run, self._last
-        if given_back is None or given_back != _given_back(device):
+        inspection, layout, _ = self._last
+        if not self._residence.holds():
             weights = self._watch.weights()
             if NoneType in map(type, weights.values()) or Binding(weights).layout != layout:
                 return None
         beside = memory.workspace(device).beside() if self._stamp and device.type == "cuda" else None
         return Presumed(inspection, layout, partial(self._look_unchanged, beside))
 
-    def allow_presuming(self, device: torch.device) -> None:
-        self._last_run = device, _given_back(device)
+    def allow_presuming(self, call: Call) -> None:
+        self._last_run = call.device
+        self._residence = self._residence or Residence(call.network.tensors(), call.device)
+        self._residence.mark()
 
     def look(self, stream: torch.cuda.Stream | None = None) -> Network:
         """Raises `Refused` where no engine may stand in for the network. Values are compared on `stream`."""
@@ -85,7 +88,7 @@ class Weights:
         self._steady_calls += 1
         if last and now[:2] != last[:2]:
             self._copies, self._fp8_block, self._placement = Binding({}), None, None
-            self._stamp, self._stamped = None, []
+            self._stamp, self._stamped, self._residence = None, [], None
         if last and (now != last or not self._stamp_holds(network, stream)):
             self.note_change()
             self._take_stamp(network)
@@ -239,12 +242,3 @@ def _half_bytes(network: Network, keys: list[str]) -> int:
 def _are_few(size: int, call: Call) -> bool:
     """A VAE needs all the memory that it can get, so for it no copies count as few."""
     return call.model.is_sampled and size <= _FEW_BYTES
-
-
-def _given_back(device: torch.device) -> int | None:
-    """The bytes that torch has returned to the driver since the start. None where the driver itself decides."""
-    if device.type != "cuda":
-        return 0  # the reference runner reads each weight at each call
-    if torch.cuda.get_allocator_backend() != "native":
-        return None
-    return torch.cuda.memory_stats_as_nested_dict(device)["reserved_bytes"]["all"]["freed"]

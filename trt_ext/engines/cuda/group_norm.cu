@@ -13,6 +13,21 @@ struct Norm {
     float epsilon, scale;           // `scale` multiplies `first`, `second` and the result
 };
 
+__device__ float widened(unsigned short half) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
+    return value;
+}
+
+__device__ float2 unpacked(unsigned pair) { return make_float2(widened(pair & 0xffff), widened(pair >> 16)); }
+
+__device__ unsigned packed(float low, float high) {
+    unsigned pair;
+    asm("{.reg .f16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h};}"
+        : "=r"(pair) : "f"(low), "f"(high));
+    return pair;
+}
+
 // One pair of channels, in this block's row of the batch.
 struct Pair {
     float2 offset, factor, shift;
@@ -50,6 +65,13 @@ struct Pair {
 };
 
 __device__ void add(float2& sums, float2 more) { sums.x += more.x, sums.y += more.y; }
+
+// Each of `lanes` neighbours in a warp gets their sum. Its order is fixed, so a seed keeps its pixels.
+__device__ float2 summed(float2 sums, int lanes = 32) {
+    for (int step = lanes / 2; step; step /= 2)
+        add(sums, make_float2(__shfl_xor_sync(~0u, sums.x, step), __shfl_xor_sync(~0u, sums.y, step)));
+    return sums;
+}
 
 // For small maps, where a launch costs more than the work: a block of 1,024 threads for each group and row.
 extern "C" __global__ void __launch_bounds__(1024) by_groups(Norm n) {

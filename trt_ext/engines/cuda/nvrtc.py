@@ -15,7 +15,7 @@ import torch
 from ...errors import RunError
 from ...runtime.gpu import driver
 
-_SOURCES = ("common", "group_norm", "layer_norm", "windows")
+_SOURCES = ("group_norm.cu", "windows.cu")  # They include no header, since torch brings NVRTC without any.
 _log = logging.getLogger("trt_ext")
 
 
@@ -50,7 +50,7 @@ def module(device: torch.device) -> Module | None:
     try:
         return Module(compiling(device).result(), device)
     except (OSError, RunError) as error:
-        _log.warning("Each step will be slower, since the norms must run on TensorRT's general kernels. %s", error)
+        _log.warning("Each step will be slower, since group norms must run on TensorRT's general kernels. %s", error)
         return None
 
 
@@ -65,7 +65,7 @@ def compiling(device: torch.device) -> Future[bytes]:
 
 def compiled(nvrtc: ctypes.CDLL, capability: tuple[int, int]) -> bytes:
     """Machine code, since a driver that is older than NVRTC cannot read its PTX."""
-    source = b"\n".join(Path(__file__).with_name(f"{name}.cu").read_bytes() for name in _SOURCES)
+    source = b"\n".join(Path(__file__).with_name(name).read_bytes() for name in _SOURCES)
     program, size = c_void_p(), c_size_t()
     _require(nvrtc.nvrtcCreateProgram(byref(program), source, None, 0, None, None), "read")
     try:

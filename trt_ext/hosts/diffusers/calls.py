@@ -77,6 +77,7 @@ class _Parts(UNetParts):
 class DenoiserTranslator(Translator):
     def __init__(self, module: Any, model: Model) -> None:
         self._lora_scale, self._last = [1.0], _LastCall()
+        self._sizes: tuple[object, Tensor, Tensor] | None = None  # the last ones, with their sinusoids
         super().__init__(module, model, rules_for(self._lora_scale))
         self.parts = _Parts(rules_for_parts(), self._given)
 
@@ -97,6 +98,29 @@ class DenoiserTranslator(Translator):
     def _given(self, arguments: Arguments) -> Given:
         return arguments.by_name(parameters_of(type(self.module).forward))
 
+    def _usual_inputs(
+        self, network: Network, given: Given, arguments: Collection[str], conditions: Collection[str]
+    ) -> dict[str, Tensor]:
+        """`arguments`, and the `conditions` among added_cond_kwargs, are those that the caller sees to."""
+        sample, added = given.get("sample"), given.get("added_cond_kwargs") or {}
+        used = [name for name, value in given.items() if name not in (*_USUAL, *arguments) and not _is_idle(value)]
+        if used := used + sorted(added.keys() - {"text_embeds", "time_ids", *conditions}):
+            raise unusable(used[0])
+        if not isinstance(sample, Tensor) or "timestep" not in given:
+            raise unusable("no sample or no timestep")
+        timesteps = torch.as_tensor(given["timestep"]).to(sample.device, torch.float32, non_blocking=True).flatten()
+        timesteps = timesteps.expand(len(sample)) if len(timesteps) == 1 else timesteps
+        has_vector = hasattr(self.module, "add_time_proj") and {"text_embeds", "time_ids"} <= added.keys()
+        y = vector(self.module, added, self._sinusoids(network, added["time_ids"])) if has_vector else None
+        return denoiser_inputs(sample, timesteps, given.get("encoder_hidden_states"), y)
+
+    def _sinusoids(self, network: Network, sizes: Tensor) -> Tensor:
+        """The GPU would wait for their dozen small kernels at each step."""
+        known, key = self._sizes, (network.inspection, sizes.device, sizes.dtype)
+        if not (known and known[0] == key and torch.equal(known[1], sizes)):
+            known = self._sizes = key, sizes.clone(), self.module.add_time_proj(sizes.flatten())
+        return known[2]
+
 
 class UNetTranslator(DenoiserTranslator):
     def __init__(self, module: Any) -> None:
@@ -112,7 +136,7 @@ class UNetTranslator(DenoiserTranslator):
         def on_pytorch(inputs: Inputs) -> Tensor:
             return self.repeatable(forward, Arguments((), given | arguments_for(inputs)))()[0]
 
-        inputs = usual_inputs(self.module, given, (_SKIPS, _MIDDLE, _ADAPTER, _GUIDANCE), ("image_embeds",))
+        inputs = self._usual_inputs(network, given, (_SKIPS, _MIDDLE, _ADAPTER, _GUIDANCE), ("image_embeds",))
         inputs |= _guidance(network.architecture, given)
         additions = Additions(network.architecture)
         self._add_residuals(additions, given)
@@ -179,27 +203,10 @@ class UNetTranslator(DenoiserTranslator):
         return known.packed
 
 
-def vector(unet: Any, added: Mapping[str, Tensor]) -> Tensor:
+def vector(unet: Any, added: Mapping[str, Tensor], sinusoids: Tensor | None = None) -> Tensor:
     """SDXL's `y`, which diffusers assembles inside the UNet: the pooled prompt, then the sizes as sinusoids."""
-    sizes = unet.add_time_proj(added["time_ids"].flatten()).reshape(len(added["text_embeds"]), -1)
-    return torch.cat([added["text_embeds"], sizes], dim=-1)
-
-
-def usual_inputs(
-    module: Any, given: Given, arguments: Collection[str], conditions: Collection[str]
-) -> dict[str, Tensor]:
-    """`arguments`, and the `conditions` among added_cond_kwargs, are those that the caller sees to."""
-    sample, added = given.get("sample"), given.get("added_cond_kwargs") or {}
-    used = [name for name, value in given.items() if name not in (*_USUAL, *arguments) and not _is_idle(value)]
-    if used := used + sorted(added.keys() - {"text_embeds", "time_ids", *conditions}):
-        raise unusable(used[0])
-    if not isinstance(sample, Tensor) or "timestep" not in given:
-        raise unusable("no sample or no timestep")
-    timesteps = torch.as_tensor(given["timestep"]).to(sample.device, torch.float32, non_blocking=True).flatten()
-    timesteps = timesteps.expand(len(sample)) if len(timesteps) == 1 else timesteps
-    has_vector = hasattr(module, "add_time_proj") and {"text_embeds", "time_ids"} <= added.keys()
-    y = vector(module, added) if has_vector else None
-    return denoiser_inputs(sample, timesteps, given.get("encoder_hidden_states"), y)
+    sinusoids = unet.add_time_proj(added["time_ids"].flatten()) if sinusoids is None else sinusoids
+    return torch.cat([added["text_embeds"], sinusoids.reshape(len(added["text_embeds"]), -1)], dim=-1)
 
 
 def _guidance(architecture: Architecture, given: Given) -> dict[str, Tensor]:

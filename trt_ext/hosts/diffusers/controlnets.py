@@ -18,7 +18,7 @@ from ...swap.reasons import unusable
 from ...swap.translator import Arguments, Forward, Run
 from ..hints import Hints
 from ..parts import Given
-from .calls import DenoiserTranslator, arguments_for, usual_inputs
+from .calls import DenoiserTranslator, arguments_for
 
 _PLAIN = ("controlnet_cond", "conditioning_scale", "guess_mode")
 _UNION = (*_PLAIN, "control_type", "control_type_idx", "from_multi")
@@ -34,7 +34,7 @@ class ControlNetTranslator(DenoiserTranslator):
 
     def call(self, network: Network, forward: Forward, arguments: Arguments, run: Run) -> Any:
         given, is_union = self._given(arguments), network.architecture.is_union
-        inputs = usual_inputs(self.module, given, _UNION if is_union else _PLAIN, ())
+        inputs = self._usual_inputs(network, given, _UNION if is_union else _PLAIN, ())
         scale = given.get("conditioning_scale", 1.0)
         if is_union:
             scale, inner = _union_scales(given)

@@ -88,11 +88,11 @@ class Blocks:
 
     def transformer(self, layer: Layer, x: Map) -> Map:
         g, transformer = self.g, Transformer(self.g, self.arch, layer, Dim("pixels", x.level))
-        stream = transformer.project_in(maps.group_norm(g, x, f"{layer.key}.norm", self.arch.groups, 1e-6, silu=False))
+        h = transformer.project_in(maps.group_norm(g, x, f"{layer.key}.norm", self.arch.groups, 1e-6, silu=False))
         for index in range(layer.depth):
             key = f"{layer.key}.transformer_blocks.{index}"
-            stream = transformer.block(stream, key, self.context, self.image_prompts.get(key, ()))
-        h = g.op("Reshape", transformer.project_out(stream), g.op("Shape", x.value))
+            h = transformer.block(h, key, self.context, self.image_prompts.get(key, ()))
+        h = g.op("Reshape", transformer.project_out(h), g.op("Shape", x.value))
         return maps.finish(g, maps.add(g, x, h))
 
     def down(self, layer: Layer, x: Map) -> Map:

@@ -1,29 +1,19 @@
 """The blocks of one transformer, on [batch, pixels, channels] tensors.
 
 Each matrix product and each attention is marked as a kernel. What lies between them, a bias with the sum and the norm
-or the activation that follow it, is one pass over the tensor.
+or the activation that follow it, TensorRT fuses into one pass over the tensor.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import nullcontext
-from typing import NamedTuple
 
 from ...graph import layers as nn
 from ...graph.maps import Map
-from ...graph.nodes import ATTENTION, FP8_PRODUCT, LAYER_NORM, Dim, Graph, Shape
+from ...graph.nodes import ATTENTION, FP8_PRODUCT, Dim, Graph, Shape
 from ..architecture import Architecture, Layer
 from ..features import PERTURBED
 from . import fp8
-
-
-class Stream(NamedTuple):
-    """The residual stream, as the terms of a sum that the next norm makes."""
-
-    product: str
-    key: str  # of the layer whose bias the product lacks
-    earlier: str | None
 
 
 class Transformer:
@@ -31,56 +21,51 @@ class Transformer:
         self.g, self.arch, self.layer, self.pixels = g, architecture, layer, pixels
         self.channels = layer.channels
 
-    def project_in(self, x: Map) -> Stream:
+    def project_in(self, x: Map) -> str:
+        """The map becomes a sequence only behind the product, where that costs no pass of its own."""
         key = f"{self.layer.key}.proj_in"
         product = nn.product(self.g, x.value, x.shape[:-1], self.projection(key))
-        return Stream(self.g.op("Reshape", product, self.g.ints(0, -1, self.channels)), key, None)
+        return self.biased(self.g.op("Reshape", product, self.g.ints(0, -1, self.channels)), key)
 
-    def project_out(self, stream: Stream) -> str:
+    def project_out(self, h: str) -> str:
         key = f"{self.layer.key}.proj_out"
-        return self.biased(self.product(self.summed(stream), self.projection(key)), key)
+        return self.biased(self.product(h, self.projection(key)), key)
 
     def projection(self, key: str) -> str:
         """SD 1.x stores it as a 1x1 convolution."""
         window = () if self.layer.linear_projection else (1, 1)
         return self.g.weight(f"{key}.weight", self.channels, self.channels, *window)
 
-    def summed(self, stream: Stream) -> str:
-        h = self.biased(stream.product, stream.key)
-        return self.g.keep(self.g.op("Add", h, stream.earlier) if stream.earlier else h, self.shape())
-
-    def block(self, stream: Stream, key: str, context: str, image_prompts: Sequence[tuple[str, str]]) -> Stream:
+    def block(self, h: str, key: str, context: str, image_prompts: Sequence[tuple[str, str]]) -> str:
         g, channels = self.g, self.channels
 
-        def begin(stream: Stream, norm: str) -> tuple[str, str, int]:
-            """In FP8 the norm stays one piece with the rounding that follows it."""
-            with g.kernel(LAYER_NORM) if stream.earlier and not self.arch.features.fp8 else nullcontext():
-                h = self.summed(stream)
-                normed = nn.layer_norm(g, h, f"{key}.{norm}", channels)
-            return h, normed, len(g.nodes)
+        def begin(h: str, norm: str) -> tuple[str, int]:
+            return nn.layer_norm(g, h, f"{key}.{norm}", channels), len(g.nodes)
 
-        def merge(attended: str, name: str, *inputs: str) -> Stream:
+        def merge(h: str, attended: str, name: str, *inputs: str) -> str:
             result = self.product(attended, g.weight(f"{key}.{name}.to_out.0.weight", channels, channels))
             g.part(f"{key}.{name}", start, inputs, result)
-            return Stream(result, f"{key}.{name}.to_out.0", h)
+            return g.keep(g.op("Add", self.biased(result, f"{key}.{name}.to_out.0"), h), self.shape())
 
-        h, normed, start = begin(stream, "norm1")
+        normed, start = begin(g.keep(h, self.shape()), "norm1")
         q, k, v = self.products(normed, key, fp8.SELF_ATTENTION, channels, channels)
         attended = self.attention(q, k, v)
         if key in self.arch.features.perturbed:
             attended = g.op("Where", g.op("Greater", PERTURBED, g.constant(0.5)), v, attended)
+        h = merge(h, attended, "attn1", normed)
 
-        h, normed, start = begin(merge(attended, "attn1", normed), "norm2")
+        normed, start = begin(h, "norm2")
         (q,) = self.products(normed, key, fp8.QUERIES, channels, channels)
         weights = (g.weight(f"{key}.attn2.to_{name}.weight", channels, self.arch.context_channels) for name in "kv")
         attended = self.attention(q, *(self.product(context, weight, Dim("tokens")) for weight in weights))
         for k, v in image_prompts:
             attended = g.op("Add", g.keep(attended, self.shape()), self.attention(q, k, v))
+        h = merge(h, attended, "attn2", normed, context)
 
-        h, normed, start = begin(merge(attended, "attn2", normed, context), "norm3")
+        normed, start = begin(h, "norm3")
         (result,) = self.products(self.geglu(normed, key), key, fp8.NARROWING, 4 * channels, channels)
         g.part(f"{key}.ff", start, (normed,), result)
-        return Stream(result, f"{key}.ff.net.2", h)
+        return g.op("Add", self.biased(result, f"{key}.ff.net.2"), h)
 
     def geglu(self, x: str, key: str) -> str:
         """Each half gets its bias after the split. Given a constant one before, TensorRT for RTX drops the gate's."""

@@ -1,4 +1,4 @@
-"""Launches the norms of `group_norm.cu` and `layer_norm.cu`. Each raises `RunError` for what it does not take."""
+"""Launches the kernels of `group_norm.cu`. Each raises `RunError` for what it does not take."""
 
 from __future__ import annotations
 
@@ -12,10 +12,9 @@ from torch import Tensor
 from ...errors import RunError
 from .nvrtc import Module
 
-# The sources have the same sizes.
+# The source has the same sizes.
 _CHUNK = 8  # channels
 _GROUP_THREADS, _STRIP_THREADS, _STRIP_BLOCKS_A_PROCESSOR, _MOST_GROUPS = 1024, 512, 2, 32
-_ROW_THREADS, _ROWS_A_BLOCK, _ROW_WIDTHS = 128, 4, (768, 1536)
 
 
 class _Norm(ctypes.Structure):
@@ -23,13 +22,6 @@ class _Norm(ctypes.Structure):
         *((name, ctypes.c_void_p) for name in ("x", "out", "row", "first", "second", "gain", "bias", "partial")),
         *((name, ctypes.c_int) for name in ("pixels", "channels", "groups", "silu")),
         *((name, ctypes.c_float) for name in ("epsilon", "scale")),
-    )
-
-
-class _Sum(ctypes.Structure):
-    _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("product", "stream", "offset", "gain", "bias", "sum", "normalised")),
-        *((name, ctypes.c_int) for name in ("rows", "chunks")),
     )
 
 
@@ -64,19 +56,10 @@ class GroupNorm(NamedTuple):
         row = added.pop(0).data_ptr() if added and added[0].ndim > 1 else None
         first, second, *_ = *map(Tensor.data_ptr, added), None, None
         addresses = x.data_ptr(), out.data_ptr(), row, first, second, gain.data_ptr(), bias.data_ptr(), None
-        return _Norm(*addresses, math.prod(x.shape[1:-1]), x.shape[-1], *self[1:])
-
-
-def layer_norm(module: Module, total: Tensor, out: Tensor, x: Tensor, *others: Tensor) -> Tensor:
-    """`others` are the residual stream, the bias of the product `x`, and the norm's gain and bias."""
-    channels, rows = x.shape[-1], math.prod(x.shape[:-1])
-    _require(channels % _CHUNK == 0 and channels <= _ROW_WIDTHS[-1], x)
-    argument = _Sum(*map(Tensor.data_ptr, (x, *others, total, out)), rows, channels // _CHUNK)
-    width = next(width for width in _ROW_WIDTHS if channels <= width)
-    module.launch(f"layer_norm_{width}", (math.ceil(rows / _ROWS_A_BLOCK), 1), _ROW_THREADS, argument)
-    return out
+        sizes = math.prod(x.shape[1:-1]), x.shape[-1]
+        return _Norm(*addresses, *sizes, self.groups, self.silu, self.epsilon, self.scale)
 
 
 def _require(fits: bool, x: Tensor) -> None:
     if not (fits and x.dtype == torch.float16):
-        raise RunError(f"This norm of ours does not take {x.shape[-1]} channels of {x.dtype}.")
+        raise RunError(f"This group norm of ours does not take {x.shape[-1]} channels of {x.dtype}.")
