@@ -1,7 +1,7 @@
 """What a size or a prompt length costs at its first use, and the RAM that many sizes take.
 
 usage: python -m benchmarks.new_sizes CHECKPOINT [--size 1024] [--sizes 50]
-PyTorch meets each shape first, so that what the host itself pays for it, such as cuDNN's plans, is left out.
+PyTorch meets all shapes first, so that the time and RAM that the host itself pays, as for cuDNN's plans, are left out.
 """
 
 from __future__ import annotations
@@ -38,7 +38,6 @@ def seconds(unet: Any, inputs: Inputs) -> float:
 def first_use(unet: Any, swap: Acceleration, shape: Shape) -> float:
     """The seconds that the first step takes more than a steady one."""
     inputs = Inputs.random(unet, shape)
-    type(unet).forward(unet, *inputs[:3], added_cond_kwargs=inputs.added).sample.cpu()
     first, *steady = (seconds(unet, inputs) for _ in range(3))
     if swap.reason:
         raise EngineError(f"{shape}: {swap.reason}")
@@ -61,6 +60,9 @@ def main() -> None:
     usual, sides = Shape(2, side, side, 77), range(max(side * 3 // 4, 8), side * 3 // 2 + 1)
     shapes = [Shape(batch, height, width, 77) for batch in (2, 4) for height in sides for width in sides]
     shapes = random.Random(0).sample([shape for shape in shapes if shape != usual], args.sizes)
+    prompts = [usual._replace(tokens=77 * count) for count in range(2, 6)]
+    for shape in (usual, *prompts, *shapes):
+        Inputs.random(unet, shape).through(unet).cpu()
     figures: dict[str, Any] = {}
     with tempfile.TemporaryDirectory(prefix="trt-ext-bench-") as folder:
         for start in ("from_an_empty_cache_s", "from_a_restart_s"):
@@ -68,9 +70,7 @@ def main() -> None:
                 figures[start] = round(first_use(unet, swap, usual), 2)
         with Acceleration(unet, EngineCache(folder), runner, baked=False, build=False, insist=True) as swap:
             first_use(unet, swap, usual)
-            figures["new_prompt_length_s"] = summary(
-                [first_use(unet, swap, usual._replace(tokens=77 * n)) for n in range(2, 6)]
-            )
+            figures["new_prompt_length_s"] = summary([first_use(unet, swap, shape) for shape in prompts])
             met = [(first_use(unet, swap, shape), psutil.Process().memory_info().rss) for shape in shapes]
     figures["new_size_s"] = summary([added for added, _ in met])
     figures["ram_growth_mib"] = (met[-1][1] - met[:_FEW_SIZES][-1][1]) // 2**20

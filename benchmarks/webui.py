@@ -1,6 +1,6 @@
 """Seconds per picture and peak VRAM of a running WebUI, with the extension off and on.
 
-usage: python -m benchmarks.webui CHECKPOINT --size 1024 [--hires 1.5] [--leave-gib 7] [--url URL]
+usage: python -m benchmarks.webui CHECKPOINT --size 1024 [--hires 1.5] [--leave-gib 7] [--job FILE.json] [--url URL]
 Start the WebUI with --api, on this machine's first GPU and with nothing else on it. Prints one line of JSON.
 """
 
@@ -14,6 +14,7 @@ import statistics
 import subprocess
 import time
 import urllib.request
+from pathlib import Path
 from typing import Any
 from urllib.error import HTTPError, URLError
 
@@ -102,17 +103,20 @@ def main() -> None:
     # The first picture has the engines built, and the second has them loaded and checked.
     parser.add_argument("--warm-up", type=int, default=2, help="pictures; 1 is enough where the engines are built")
     parser.add_argument("--leave-gib", type=float, help="take all of the card's memory but this")
+    parser.add_argument("--job", type=Path, help="more keys for the request, such as an extension's arguments")
     args = parser.parse_args()
     job = job_for(args.checkpoint, args.size, args.size, args.steps)
     if args.hires:
         job |= hires_job(args.hires, args.steps)
+    if args.job:
+        job |= json.loads(args.job.read_bytes())
     _ballast, taken = None, 0
     if args.leave_gib:
         ask(f"{args.url}/sdapi/v1/unload-checkpoint", {})
         _ballast, taken = take_all_but(args.leave_gib)
     off, plain = measure(args, job, False, taken)
     on, swapped = measure(args, job, True, taken)
-    case = {name: value for name, value in vars(args).items() if name != "url"}
+    case = {name: value for name, value in vars(args).items() if name not in ("url", "job")}
     print(json.dumps({**case, "off": off, "on": on, "mean_pixel_difference": round(np.abs(plain - swapped).mean(), 2)}))
 
 

@@ -35,7 +35,8 @@ def swap(unet, runner, common_cache):
         yield acceleration
 
 
-def test_a_pipeline_makes_the_same_picture_and_can_be_undone(runner, tmp_path):
+def test_a_pipeline_makes_the_same_picture_and_can_be_undone(runner, tmp_path, monkeypatch):
+    monkeypatch.setattr(check, "race", lambda *_: (1.0, 2.0))  # So tiny a VAE can be faster on PyTorch.
     pipe = tiny.pipeline(tmp_path / "pipe", runner)
 
     def picture():

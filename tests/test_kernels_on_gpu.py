@@ -20,13 +20,16 @@ RUNNER = "tensorrt"
 
 
 @pytest.mark.parametrize("fp8", [False, True], ids=["fp16", "fp8"])
-@pytest.mark.parametrize("winner", ["TensorRT", "cuDNN", "cuBLAS", "SDPA", "SDPA, efficient"])
+@pytest.mark.parametrize(
+    "winner", ["TensorRT", "cuDNN", "cuBLAS", "SDPA", "SDPA, efficient", "ours, by strips", "ours, by groups"]
+)
 def test_each_kernel_is_a_real_candidate_and_gives_the_result(winner, fp8, tmp_path, monkeypatch):
     unet, compete, left_out = tiny.unet(runner=RUNNER), schedule.compete, []
 
     def rigged(works, stopwatch, **more):
         ranking = compete(works, stopwatch, **more).ranking
-        left_out.extend({winner} & works.keys() - {*ranking})
+        cannot_unfold = winner == "cuBLAS" and "cuDNN" in works and works["cuDNN"].args[-2].shape[-1] % 8
+        left_out.extend(() if cannot_unfold else {winner} & works.keys() - {*ranking})
         return Standings(sorted(ranking, key=lambda name: name != winner), False)
 
     monkeypatch.setattr(schedule, "compete", rigged)

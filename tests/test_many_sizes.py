@@ -8,9 +8,10 @@ import tiny
 import torch
 
 from trt_ext.cli.pytorch import Inputs, placement
-from trt_ext.engines import recipes
+from trt_ext.engines import recipes, schedule
 from trt_ext.engines.archive import EngineFile
 from trt_ext.engines.cache import EngineCache
+from trt_ext.engines.contest import Standings
 from trt_ext.engines.profile import Shape
 from trt_ext.hosts.diffusers import Acceleration
 from trt_ext.swap import execution
@@ -75,3 +76,14 @@ def test_a_feature_builds_only_the_pieces_that_no_intact_engine_has(is_damaged, 
     needed = set(EngineFile(EngineCache(tmp_path).entries()[1].path).program.piece_ids)
     assert 0 < len(needed - there) < len(needed) / 10
     assert len(built) == len(needed if is_damaged else needed - there)
+
+
+@pytest.mark.gpu
+def test_a_vae_runs_after_a_restart_with_only_the_pieces_that_won(tmp_path, monkeypatch):
+    """None of those asks for scratch memory, and a Resize needs some all the same."""
+    vae, x = tiny.vae((64,) * 4).requires_grad_(False).half().cuda(), torch.randn(1, 4, 6, 5).half().cuda()
+    monkeypatch.setattr(schedule, "compete", lambda works, *_, **__: Standings(list(works), False))
+    for _ in range(2):
+        with tiny.swapped(SimpleNamespace(unet=tiny.unet(), vae=vae), tmp_path, "tensorrt", True, vae=True) as swap:
+            assert relative_error(vae.decoder(x), type(vae.decoder).forward(vae.decoder, x)) < 0.015
+        assert swap.vae_decoder.reason is None

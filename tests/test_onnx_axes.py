@@ -10,7 +10,7 @@ import pytest
 import torch
 from onnx_models import assert_near, dense, expected, node, noise, save
 
-from trt_ext.errors import ProfileError
+from trt_ext.errors import ProfileError, TrtExtError
 from trt_ext.onnx_import.axes import declare_axes
 from trt_ext.onnx_import.recipe import OnnxRecipe, Options, read_for_build
 from trt_ext.utilities import Engine
@@ -88,8 +88,11 @@ def test_a_name_that_the_ranges_bear_out_is_kept_and_checked(runner, path):
     source, (profile,) = read_for_build(joined(path), ranges)
     declare_axes(source.model, source.inputs, [profile.shapes])
     assert source.model.graph.input == onnx.load(path).graph.input
+    engine, feed = Engine.from_onnx(path, ranges), {"a": noise(2, 3), "b": noise(2, 7)}
     with pytest.raises(ProfileError, match="b has length 7, but a has 3"):
-        Engine.from_onnx(path, ranges)({"a": noise(2, 3), "b": noise(2, 7)})
+        engine(feed)
+    with pytest.raises(TrtExtError, match=r"b has length 7|do not fit together"):  # TensorRT's bare plan has no names
+        Engine(engine.engine_path)(feed)
 
 
 def test_a_formula_follows_from_the_axes_in_it_unless_it_is_given(runner, path):

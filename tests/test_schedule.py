@@ -251,8 +251,8 @@ def test_a_precise_product_accumulates_in_fp32_under_fast_fp16_and_leaves_the_sw
     matmul.allow_fp16_accumulation = True
     try:
         for precise in (True, False):
-            (kernel,) = torch_kernels.candidates("product", KernelOptions(precise), torch.device("cpu")).values()
-            kernel(torch.empty(2, 3), torch.ones(2, 4), torch.ones(3, 4))
+            for kernel in torch_kernels.candidates("product", KernelOptions(precise), torch.device("cpu")).values():
+                kernel(torch.empty(2, 3), torch.ones(2, 4), torch.ones(3, 4))
     finally:
         matmul.allow_fp16_accumulation = False
-    assert seen == [False, True]
+    assert seen == [False, False, True]  # Without `precise` both compete.

@@ -196,6 +196,8 @@ class Engine:
         program = engine.program
         self._refuse_unknown(feed_dict)
         inputs = {name: as_tensor(name, feed_dict[name]) for name in program.inputs if name in feed_dict}
+        if self._built:  # A bare plan does not know its axes' names.
+            self._built.check_axes({name: tuple(value.shape) for name, value in inputs.items()})
         if weights is None:
             weights = {key: value for key, value in feed_dict.items() if key in program.weights}
         binding = weights if isinstance(weights, Binding) else Binding(weights)

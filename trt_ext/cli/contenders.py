@@ -59,11 +59,6 @@ def swapped(unet: Any, cache: EngineCache, runner: str, name: str) -> Iterator[S
     """The whole swap, as `accelerate` installs it, held to the one engine in `cache`. `name` is bench's for it."""
     kind: dict[str, Any] = {"fp8": name == "fp8", "tensorrt_only": name == "tensorrt-only"}
     with Acceleration(unet, cache, runner, baked=False, build=False, insist=True, **kind) as acceleration:
-
-        def step(inputs: Inputs) -> Tensor:
-            result = inputs.through(unet)
-            if reason := acceleration.fp8_reason or acceleration.reason:
-                raise EngineError(reason)
-            return result
-
-        yield step
+        yield lambda inputs: inputs.through(unet)
+        if (reason := acceleration.fp8_reason or acceleration.reason) or acceleration.pytorch_calls:
+            raise EngineError(reason or "Some steps ran on PyTorch. Run it again with nothing else on the GPU.")

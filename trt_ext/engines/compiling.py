@@ -10,6 +10,8 @@ from collections.abc import Collection
 from contextlib import ExitStack
 from pathlib import Path
 
+import psutil
+
 from ..graph.nodes import GROUP_NORM
 from ..runtime.gpu import Gpu, free_memory, gpu
 from .archive import EngineFile
@@ -18,14 +20,15 @@ from .plans import Loader
 from .program import SHARDS
 
 _HELPER = f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import help_out; help_out(*sys.argv[1:3])"
-_BYTES_FOR_A_JOB, _BYTES_A_PROCESS = 3 * 2**30, 2**30  # of VRAM; each process has a CUDA context
+_BYTES_FOR_A_JOB, _BYTES_A_PROCESS = 3 * 2**30, 2**30  # of RAM, and as much of VRAM for its CUDA context
 
 
 def compile_kernels(file: EngineFile, card: Gpu, progress: Progress) -> None:
     """What a helper fails to compile is compiled at the engine's first use."""
     progress("kernels", 0)
     shards = sorted({file.program.shard_of(piece) for piece in range(file.program.pieces)} if file.program else {0})
-    count = min(processes(os.cpu_count() or 1, free_memory() or 0), len(shards))
+    free = min(free_memory() or 0, psutil.virtual_memory().available)
+    count = min(processes(os.cpu_count() or 1, free), len(shards))
     with ExitStack() as helpers:
         for index in range(1, count):
             share = "".join(map(str, shards[index::count]))
@@ -36,7 +39,7 @@ def compile_kernels(file: EngineFile, card: Gpu, progress: Progress) -> None:
 
 
 def processes(threads: int, free_bytes: int) -> int:
-    """As many as leave half of the CPU's threads, and enough VRAM, to a picture that is being made."""
+    """As many as leave half of the CPU's threads, and enough memory, to a picture that is being made."""
     return max(min(SHARDS, threads // 2, (free_bytes - _BYTES_FOR_A_JOB) // _BYTES_A_PROCESS), 1)
 
 

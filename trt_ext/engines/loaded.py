@@ -19,8 +19,8 @@ from .tensorrt_runner import TensorRtRunner
 from .toolchain import REFERENCE
 from .torch_kernels import KernelOptions
 
-_KEPT_SHAPES = 16  # for each, the CUDA graph stays ready
-_KEPT_SHAPES_OF_SLICES = 4
+# For so many shapes the CUDA graph stays ready. An ONNX model's shape has a context too, which is slow to make again.
+_KEPT_SHAPES_OF_MODELS, _KEPT_SHAPES, _KEPT_SHAPES_OF_SLICES = 16, 8, 4
 _ANY_KERNELS = KernelOptions()
 
 Runner = TensorRtRunner | ReferenceRunner
@@ -54,6 +54,7 @@ class LoadedEngine:
         with section("load"):
             self._runner: Runner | None = load()
         self.program, self.device = self.runner.program, self.runner.device
+        self._most_shapes = _KEPT_SHAPES_OF_MODELS if self.program.profiles else _KEPT_SHAPES
 
     @property
     def runner(self) -> Runner:
@@ -68,7 +69,7 @@ class LoadedEngine:
 
     def prepare(self, shapes: Mapping[str, Sizes]) -> None:
         with self._lock, section("allocate_buffers"):
-            self._session(self.program, shapes, _ANY_KERNELS, self._sessions, _KEPT_SHAPES)
+            self._session(self.program, shapes, _ANY_KERNELS, self._sessions, self._most_shapes)
 
     def run(
         self,
@@ -87,7 +88,7 @@ class LoadedEngine:
         inputs = {name: feed[name] for name in program.inputs}
         with self._lock, section("infer"):
             self._check_weights("", self.program, weights)
-            session = self._session(program, _shapes(inputs), kernels, self._sessions, _KEPT_SHAPES)
+            session = self._session(program, _shapes(inputs), kernels, self._sessions, self._most_shapes)
             return session.run(inputs, weights, as_graph)
 
     def slice(self, key: str) -> Program:

@@ -181,16 +181,16 @@ class Program:
             raise ProfileError(
                 f"{name} has shape {shapes[name]}; this engine covers {covered}. Build one that covers it."
             )
-        self._check_axes(shapes)
+        self.check_axes(shapes)
         return min(
             (index for index, missed in enumerate(misses) if not missed),
             key=lambda index: sum(math.dist(corners[1], shapes[name]) for name, corners in profiles[index].items()),
         )
 
-    def _check_axes(self, shapes: Mapping[str, Sizes]) -> None:
+    def check_axes(self, shapes: Mapping[str, Sizes]) -> None:
         seen: dict[str, tuple[str, int]] = {}
         for name, spec in self.inputs.items():
-            for axis, size in zip(spec.axes, shapes[name], strict=False):
+            for axis, size in zip(spec.axes, shapes.get(name, ()), strict=False):
                 other, expected = seen.setdefault(axis, (name, size))
                 if axis and size != expected:
                     raise ProfileError(f"{name} has {axis} {size}, but {other} has {expected}. Make them agree.")

@@ -15,6 +15,8 @@ from .plans import Context
 from .program import Sizes, Step, torch_type
 from .schedule import Shaped
 
+_LEAST_SCRATCH_BYTES = 2**16  # A Resize says that it needs none, and then refuses to run without.
+
 
 class TensorRtPieces:
     def __init__(self, device: torch.device, context_of: Callable[[int], Context]) -> None:
@@ -64,7 +66,7 @@ class TensorRtPieces:
             for local in step.names
             if plan.get_tensor_mode(local).name == "OUTPUT"
         }
-        return Shaped(outputs, int(size))
+        return Shaped(outputs, max(int(size), _LEAST_SCRATCH_BYTES))
 
 
 def _said() -> str:

@@ -38,7 +38,7 @@ class KernelOptions(NamedTuple):
 
 
 def candidates(kernel: str, options: KernelOptions, device: torch.device) -> dict[str, Kernel]:
-    """By name. The first is the one that torch itself would use."""
+    """By name. The first gives the result that the others must match."""
     kind, *words = kernel.split()
     if options.tensorrt_only:
         return {}
@@ -78,9 +78,10 @@ def result_of(kernel: str, first: Sizes, dtype: str, weight: Sizes) -> tuple[Siz
 
 
 def _products(options: KernelOptions) -> dict[str, Kernel]:
+    """Accumulating in fp16 is faster on a GeForce card, and slower on an H100."""
     if not products_accumulate_in_fp16():
         return {"cuBLAS": _product}
-    return {"cuBLAS": _precise_product} if options.precise else {"cuBLAS, fp16 accumulation": _product}
+    return {"cuBLAS": _precise_product} | ({} if options.precise else {"cuBLAS, fp16 accumulation": _product})
 
 
 def _convolutions(ours: nvrtc.Module | None, stride: int, padding: int, options: KernelOptions) -> dict[str, Kernel]:

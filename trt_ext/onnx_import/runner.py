@@ -48,11 +48,12 @@ class ForeignRunner(TensorRtRunner):
             for name, shape in shapes.items():
                 if not context.set_input_shape(name, shape):
                     raise BindError(f"TensorRT refused shape {shape} for {name}{logger.said()}. Check it.")
-            if (
-                plan.name == UNCAPTURABLE
-                or any(plan.is_shape_inference_io(spec.name) for spec in self.program.tensors)
-                or any(-1 in tuple(context.get_tensor_shape(name)) for name in self.program.outputs)
-            ):
+            reads_shapes = any(plan.is_shape_inference_io(spec.name) for spec in self.program.tensors)
+            try:
+                outputs = () if reads_shapes else [tuple(context.get_tensor_shape(n)) for n in self.program.outputs]
+            except RuntimeError as error:  # how the bindings report shapes that contradict each other
+                raise BindError(f"The shapes {dict(shapes)} do not fit together{logger.said()}. Check them.") from error
+            if plan.name == UNCAPTURABLE or reads_shapes or any(-1 in shape for shape in outputs):
                 return WaitingSession(self, own, shapes)
             return TensorRtSession(self, program, TensorRtPieces(self.device, [own].__getitem__), shapes, options)
 

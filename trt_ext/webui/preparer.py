@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import psutil
 import torch
 
 from ..engines import memory
@@ -57,8 +58,6 @@ class Preparer:
         return self._cache.find(need.architecture, profile, need.toolchain) is not None
 
     def _short_of_memory(self) -> bool:
-        import psutil  # every WebUI has it
-
         if psutil.virtual_memory().available < _RAM_NEEDED:
             return True
         if chosen_runner() == REFERENCE or not torch.cuda.is_available():

@@ -1,0 +1,70 @@
+"""A card that says it has more free than it does, as under Windows."""
+
+import pytest
+import tiny
+import torch
+
+from trt_ext.engines import compiling, memory
+from trt_ext.engines.cache import EngineCache
+from trt_ext.runtime.gpu import free_memory
+from trt_ext.swap import verdicts
+
+CARD, MIB, GIB = torch.device("cuda", 0), 2**20, 2**30
+
+
+@pytest.fixture
+def spilling(monkeypatch):
+    """CUDA offers 6 GiB, of which other programs hold all but 100 MiB. Torch has 50 MiB cached."""
+    stats = {"reserved_bytes": {"all": {"current": 950 * MIB}}, "allocated_bytes": {"all": {"current": 900 * MIB}}}
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (6 * GIB, 8 * GIB))
+    monkeypatch.setattr(torch.cuda, "memory_stats_as_nested_dict", lambda device: stats)
+    monkeypatch.setattr(memory, "free_memory", lambda index: 100 * MIB)
+
+
+@pytest.mark.usefixtures("spilling")
+def test_the_smaller_figure_counts_and_room_is_asked_for_before_allocating(monkeypatch):
+    assert (memory.free_bytes(CARD), memory.may_spill(CARD)) == (150 * MIB, True)
+    monkeypatch.setattr(torch, "empty", lambda size, **_: size)  # The driver never refuses.
+    assert memory.allocate(150 * MIB, CARD) == 150 * MIB
+    with pytest.raises(torch.cuda.OutOfMemoryError, match="151 MiB of VRAM are needed, and 150 MiB are free"):
+        memory.allocate(151 * MIB, CARD)
+
+
+@pytest.mark.usefixtures("spilling")
+def test_without_nvml_cudas_figure_counts(monkeypatch):
+    monkeypatch.setattr(memory, "free_memory", lambda index: None)
+    assert (memory.free_bytes(CARD), memory.may_spill(CARD)) == (6 * GIB + 50 * MIB, False)
+
+
+@pytest.mark.parametrize("may_spill", [False, True])
+def test_no_speed_is_kept_from_a_nearly_full_card(may_spill, reference, tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "may_spill", lambda device: may_spill)
+    with tiny.swapped(unet := tiny.unet(), tmp_path, "onnxruntime", build=True) as swap:
+        tiny.assert_on_engine(swap, unet, "onnxruntime")
+    assert bool(verdicts.load(*EngineCache(tmp_path).entries())) != may_spill
+
+
+@pytest.mark.parametrize(("threads", "gib", "count"), [(16, 20, 4), (4, 20, 2), (1, 20, 1), (16, 5, 2), (16, 0, 1)])
+def test_kernels_compile_in_as_many_processes_as_there_is_room_for(threads, gib, count):
+    assert compiling.processes(threads, gib * GIB) == count
+
+
+@pytest.mark.gpu
+@pytest.mark.whole_card
+def test_nvml_speaks_of_the_same_card_as_cuda():
+    before, taken = free_memory(), torch.empty(2 * GIB, dtype=torch.uint8, device=CARD)
+    assert free_memory() <= before - len(taken)
+    assert free_memory() <= torch.cuda.mem_get_info(CARD)[1]
+
+
+@pytest.mark.gpu
+def test_a_workspace_that_would_spill_sends_the_call_to_pytorch(common_cache, monkeypatch):
+    unet = tiny.unet(runner="tensorrt")
+    with tiny.swapped(unet, common_cache, "tensorrt", build=True) as swap:
+        tiny.assert_on_engine(swap, unet, "tensorrt")
+        swap.release_memory()
+        monkeypatch.setattr(memory, "free_memory", lambda index: 0)
+        monkeypatch.setattr(memory, "_cached_bytes", lambda device: 0)
+        inputs = tiny.Inputs.random(unet, tiny.SHAPE)
+        assert torch.equal(inputs.through(unet), tiny.on_pytorch(unet, inputs))
+    assert swap.runner == "pytorch" and "not enough free VRAM" in swap.reason
