@@ -9,6 +9,7 @@ import torch
 from trt_ext.cli.pytorch import Inputs, weights_of
 from trt_ext.engines.schedule import Schedule
 from trt_ext.engines.tensorrt_pieces import TensorRtPieces
+from trt_ext.runtime.gpu import driver
 from trt_ext.swap.call import relative_error
 from trt_ext.utilities import Engine
 
@@ -16,10 +17,17 @@ pytestmark = pytest.mark.gpu
 RUNNER = "tensorrt"
 
 
-def torch_gc():
-    torch.cuda.synchronize()
+def torch_gc(synchronize=torch.cuda.synchronize):
+    """One of its functions was looked up before the capture began."""
+    synchronize()
     torch.cuda.empty_cache()
     torch.cuda.ipc_collect()
+
+
+def wait_past_torch():
+    torch.cuda.current_stream().query()  # It gives this thread the context.
+    if status := driver().cuCtxSynchronize():
+        raise RuntimeError(status)
 
 
 def run_with_intruder(work, common_cache, monkeypatch):
@@ -63,13 +71,15 @@ def run_with_intruder(work, common_cache, monkeypatch):
 
 
 def test_a_thread_that_synchronises_and_empties_the_cache_waits_for_the_capture(common_cache, monkeypatch):
-    synchronize = torch.cuda.synchronize
+    synchronize = torch._C._cuda_synchronize
     assert run_with_intruder(torch_gc, common_cache, monkeypatch) == ([], 1)
-    assert torch.cuda.synchronize is synchronize
+    assert torch._C._cuda_synchronize is synchronize
 
 
 def test_a_capture_that_is_broken_all_the_same_is_made_again_and_torch_stays_usable(common_cache, monkeypatch):
-    errors, captures = run_with_intruder(torch.cuda.synchronize, common_cache, monkeypatch)  # looked up beforehand
+    if torch.cuda.get_allocator_backend() != "native":
+        pytest.skip("under cudaMallocAsync torch ends the process when it frees a broken capture's memory")
+    errors, captures = run_with_intruder(wait_past_torch, common_cache, monkeypatch)
     assert (len(errors), captures) == (1, 2)
 
 

@@ -320,7 +320,7 @@ def test_a_handle_stops_naming_an_engine_that_calls_no_longer_reach(reference, c
             pipe.unet.forward = lambda *args, **kwargs: type(pipe.unet).forward(pipe.unet, *args, **kwargs)
         else:
             with tiny.swapped(SimpleNamespace(unet=pipe.unet), common_cache, "onnxruntime") as sibling:
-                Inputs.random(pipe.unet, tiny.SHAPE._replace(height=40)).through(pipe.unet)
+                Inputs.random(pipe.unet, tiny.SHAPE._replace(height=400)).through(pipe.unet)
                 assert swap.reason == sibling.reason is not None
         assert (swap.runner, swap.engine) == ("pytorch", None)
         assert swap.reason.startswith(Why.BYPASSED.value)

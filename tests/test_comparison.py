@@ -47,18 +47,29 @@ def vae_pipe(dtype=torch.float32):
     return SimpleNamespace(unet=tiny.unet(), vae=tiny.vae((8,) * 4, norm_num_groups=2).requires_grad_(False).to(dtype))
 
 
-@pytest.mark.parametrize("shape", [Shape(2, 8, 8, 154), Shape(2, 9, 8, 77), Shape(1, 8, 8, 77)], ids=str)
-def test_a_new_shape_costs_one_pytorch_call_on_its_own_inputs_and_changes_no_bit(shape, unet, seen, tmp_path):
+@pytest.mark.parametrize(
+    "shape", [Shape(2, 16, 16, 77), Shape(2, 9, 8, 77), Shape(2, 8, 10, 77), Shape(1, 8, 8, 77)], ids=str
+)
+def test_a_new_kind_of_size_costs_one_pytorch_call_on_its_own_inputs_and_changes_no_bit(shape, unet, seen, tmp_path):
     inputs = Inputs.random(unet, shape)
     with tiny.swapped(unet, tmp_path, RUNNER) as swap:
         tiny.assert_on_engine(swap, unet, RUNNER)
         seen.pytorch.clear(), seen.engine.clear()
         checked = inputs.through(unet)
-        assert (len(seen.pytorch), len(seen.engine)) == (1, 2)
+        assert (len(seen.pytorch), len(seen.engine)) == (1, 1)
         assert torch.equal(inputs.through(unet), checked)
     (call,) = seen.pytorch
     assert torch.equal(call.inputs["sample"], inputs.sample)
     assert torch.equal(call.inputs["timesteps"], inputs.timesteps)
+
+
+@pytest.mark.parametrize("shape", [Shape(2, 8, 16, 154), Shape(2, 16, 8, 77)], ids=str)
+def test_another_prompt_length_or_a_size_of_a_known_kind_costs_none(shape, unet, seen, tmp_path):
+    with tiny.swapped(unet, tmp_path, RUNNER) as swap:
+        tiny.assert_on_engine(swap, unet, RUNNER, Shape(2, 8, 16, 77))
+        seen.pytorch.clear()
+        tiny.assert_on_engine(swap, unet, RUNNER, shape)
+    assert not seen.pytorch
 
 
 def test_new_weights_are_compared_at_a_timestep_that_shows_their_faults(unet, seen, tmp_path):
@@ -97,8 +108,8 @@ def test_precise_kernels_are_tried_before_giving_up_and_kept_for_those_weights_a
     with tiny.swapped(unet, tmp_path, RUNNER) as swap:
         for shape in (tiny.SHAPE, tiny.SHAPE, Shape(1, 5, 7, 77)):
             tiny.assert_on_engine(swap, unet, RUNNER, shape)
-    assert seen.engine[:3] == [False, False, True]
-    assert all(seen.engine[2:])
+    assert seen.engine[:2] == [False, True]
+    assert all(seen.engine[1:])
     seen.fault = lambda precise: 1
     for module, precise in ((unet, True), (sound, False)):
         seen.engine.clear()

@@ -148,6 +148,12 @@ def test_a_piece_that_was_left_out_steps_in_where_the_winner_refuses_a_size(unet
     assert (restarted.pieces.kernels_run, restarted.stopwatch.timed) == ({"product"}, 0)
 
 
+def test_the_attentions_are_dealt_evenly_to_the_processes_that_compile(tmp_path):
+    program = EngineFile(tiny.engine_for(tiny.unet(tiny.SD1), tmp_path).path).program
+    attentions = {step.piece for step in program.steps if step.kernel.startswith("attention")}
+    assert sorted(program.shards[piece] for piece in attentions) == [0, 0, 1, 1, 2, 2, 3, 3]
+
+
 def test_the_two_parts_of_step_caching_give_the_whole_step(unet, entry, tmp_path):
     card, inputs = Card(entry, tmp_path), Inputs.random(unet, tiny.SHAPE)
     parts, feed = parts_of(card.program, deep_features_join(recognise_module(unet).architecture)), inputs.feed(unet)

@@ -7,7 +7,6 @@ cache, when a user presses Save or Apply settings.
 from __future__ import annotations
 
 import ctypes
-import functools
 import logging
 import threading
 from collections.abc import Callable, Iterator
@@ -19,7 +18,11 @@ import torch
 from ..errors import RunError
 from ..runtime.gpu import driver
 
-_BREAK_A_CAPTURE = ("synchronize", "empty_cache", "ipc_collect")  # of `torch.cuda`
+# These of `torch._C` stand behind `synchronize`, `empty_cache` and `ipc_collect`, however a caller has imported those.
+_BREAK_A_CAPTURE = (
+    *("_cuda_synchronize", "_cuda_emptyCache", "_cuda_ipc_collect"),
+    *("_accelerator_synchronizeDevice", "_accelerator_emptyCache"),
+)
 _THREAD_LOCAL_MODE = 1  # CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
 _capturing = threading.RLock()
 _log = logging.getLogger("trt_ext")
@@ -84,10 +87,9 @@ def _free_cublas_memory_outside_pools() -> None:
 
 @contextmanager
 def _other_threads_waiting() -> Iterator[None]:
-    """For this long, the functions of `torch.cuda` that would break a capture wait for its end."""
+    """For this long, torch's functions that would break a capture wait for its end."""
 
     def waiting(function: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(function)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             with _capturing:
                 return function(*args, **kwargs)
@@ -95,9 +97,9 @@ def _other_threads_waiting() -> Iterator[None]:
         return wrapper
 
     with _capturing:
-        originals = {name: getattr(torch.cuda, name) for name in _BREAK_A_CAPTURE}
-        vars(torch.cuda).update({name: waiting(function) for name, function in originals.items()})
+        originals = {name: getattr(torch._C, name) for name in _BREAK_A_CAPTURE if hasattr(torch._C, name)}
+        vars(torch._C).update({name: waiting(function) for name, function in originals.items()})
         try:
             yield
         finally:
-            vars(torch.cuda).update(originals)
+            vars(torch._C).update(originals)

@@ -26,7 +26,7 @@ _BYTES_FOR_A_JOB, _BYTES_A_PROCESS = 3 * 2**30, 2**30  # of RAM, and as much of 
 def compile_kernels(file: EngineFile, card: Gpu, progress: Progress) -> None:
     """What a helper fails to compile is compiled at the engine's first use."""
     progress("kernels", 0)
-    shards = sorted({file.program.shard_of(piece) for piece in range(file.program.pieces)} if file.program else {0})
+    shards = sorted(set(file.program.shards if file.program else [0]))
     free = min(free_memory() or 0, psutil.virtual_memory().available)
     count = min(processes(os.cpu_count() or 1, free), len(shards))
     with ExitStack() as helpers:
@@ -61,7 +61,7 @@ def _compile(file: EngineFile, card: Gpu, shards: Collection[int], progress: Pro
     program, loader = file.program, Loader(file, card)
     unused = {step.piece for step in program.steps if step.kernel.startswith(GROUP_NORM)} if program else set()
     for piece, serialised in enumerate(file.pieces()):
-        if piece not in unused and (program.shard_of(piece) if program else 0) in shards:
+        if piece not in unused and (program.shards[piece] if program else 0) in shards:
             loader.create_context(loader.load(serialised), piece)  # It goes at once, so one piece is in VRAM at a time.
         progress("kernels", (piece + 1) / (program.pieces if program else 1))
     loader.save_kernels()

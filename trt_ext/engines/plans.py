@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,7 @@ from . import archive, checksums, turing
 from .program import Ranges
 
 _log = logging.getLogger("trt_ext")
+_COMPILING_SECONDS = 0.03  # A context that is made sooner has found its kernels cached, so they are not saved again.
 # The next step after a failure, by a part of its cause. The last row matches any.
 _QUANTISED = {"quantiz": "Use the model's unquantised file."}
 _PARSE_ADVICE = {**_QUANTISED, "": "Export it with other operators or another opset."}
@@ -152,7 +154,7 @@ class _Shard:
     kernels: Any
     plan: Any  # The cache is made through a plan, which must then stay.
     saved_size: int
-    may_have_grown: bool = True
+    may_have_grown: bool
 
 
 class Loader:
@@ -182,9 +184,10 @@ class Loader:
 
     def create_context(self, plan: Any, piece: int = 0) -> Context:
         """Compiles the kernels that are not cached yet."""
-        shard = self._shard(self._file.program.shard_of(piece) if self._file.program else 0, plan)
-        shard.may_have_grown = True
+        shard = self._shard(self._file.program.shards[piece] if self._file.program else 0, plan)
+        started = time.perf_counter()
         context, config = self._tensorrt.create_context(plan, shard.kernels, self._specialises)
+        shard.may_have_grown |= time.perf_counter() - started > _COMPILING_SECONDS
         if context is None:
             said = self._tensorrt.logger.said()
             raise LoadError(f"TensorRT cannot prepare {self._file.path}{said}. Free some VRAM.")
@@ -202,7 +205,7 @@ class Loader:
         if index not in self._shards:
             path = archive.kernels_path(self._file.path, self._gpu.name, index)
             saved = archive.read_kernels(path)
-            self._shards[index] = _Shard(path, self._tensorrt.kernel_cache(plan, saved), plan, len(saved))
+            self._shards[index] = _Shard(path, self._tensorrt.kernel_cache(plan, saved), plan, len(saved), not saved)
         return self._shards[index]
 
     def __del__(self) -> None:

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from ..errors import ProfileError, RunError
+from ..graph.nodes import ATTENTION
 
 Sizes = tuple[int, ...]
 Corners = tuple[Sizes, Sizes, Sizes]  # an input's minimum, optimum and maximum shape
@@ -157,9 +158,17 @@ class Program:
         ordered = ((step, sorted(step.names, key=lambda own: (own[0] != "v", own))) for step in self.steps)
         return [[step.names[own] for own in names] for step, names in ordered]
 
-    def shard_of(self, piece: int) -> int:
-        """Which file holds a piece's compiled kernels. It is the same in each engine that has this piece."""
-        return int(self.piece_ids[piece], 16) % SHARDS if self.piece_ids else 0
+    @cached_property
+    def shards(self) -> list[int]:
+        """For each piece, the file that holds its compiled kernels. Related engines agree on it.
+
+        The few attentions take half of all the time to compile, so they are dealt out evenly.
+        """
+        if not self.piece_ids:
+            return [0] * self.pieces
+        attentions = sorted({step.piece for step in self.steps if step.kernel.startswith(ATTENTION)})
+        ids = enumerate(self.piece_ids)
+        return [(attentions.index(piece) if piece in attentions else int(each, 16)) % SHARDS for piece, each in ids]
 
     def listed(self, role: Role) -> list[TensorInfo]:
         infos = []

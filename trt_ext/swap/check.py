@@ -47,10 +47,10 @@ class Speed(NamedTuple):
 
 
 class Check:
-    """For one call. An engine may run it once it has passed, under today's code, at this shape and with these weights.
+    """For one call. An engine may run it once it has passed, under today's code, at such a size and with these weights.
 
     The two may have been different comparisons, so a new checkpoint costs one, however many sizes are in use. Weights
-    that have failed once are compared at every shape.
+    that have failed once are compared in every class of sizes.
     """
 
     def __init__(
@@ -119,14 +119,17 @@ class Check:
         return entry, self._conditions, _class_of(self._call.shape), self.is_precise(entry)
 
     def _keys(self, entry: Entry) -> tuple[object, object]:
-        """A VAE or an upscaler runs once a picture, so a comparison at each size would cost more than it saves.
+        """Within the default ranges one comparison stands for a class of sizes, which all run the same kernels.
 
-        Within its default ranges one stands for a class of sizes, which all run the same kernels.
+        One at each would cost half of what a picture saves. A denoiser's classes also part where its graph does: at a
+        batch of 1, which broadcasts, and by the levels at which a side is odd.
         """
         call, shape = self._call, self._call.shape
-        is_by_class = not (call.model.is_sampled or Profile.default(entry.family).misses(shape))
+        sizes: object = shape
+        if not Profile.default(entry.family).misses(shape):
+            sizes = _class_of(shape), call.model.is_sampled and (shape.batch == 1, shape.height % 8, shape.width % 8)
         common = entry, call.network.inspection.revision, call.dtype, self.is_precise(entry)
-        return (common, _class_of(shape) if is_by_class else shape), (common, self._checkpoint)
+        return (common, sizes), (common, self._checkpoint)
 
     def _stored(self, entry: Entry) -> tuple[Shape, Verdict] | None:
         """The verdict for this very shape, or else the latest for its class."""
