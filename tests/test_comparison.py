@@ -47,7 +47,7 @@ def vae_pipe(dtype=torch.float32):
     return SimpleNamespace(unet=tiny.unet(), vae=tiny.vae((8,) * 4, norm_num_groups=2).requires_grad_(False).to(dtype))
 
 
-@pytest.mark.parametrize("shape", [Shape(2, 9, 8, 77), Shape(2, 8, 10, 77), Shape(1, 8, 8, 77)], ids=str)
+@pytest.mark.parametrize("shape", [Shape(2, 8, 8, 154), Shape(2, 9, 8, 77), Shape(1, 8, 8, 77)], ids=str)
 def test_a_new_kind_of_size_costs_one_pytorch_call_on_its_own_inputs_and_changes_no_bit(shape, unet, seen, tmp_path):
     inputs = Inputs.random(unet, shape)
     with tiny.swapped(unet, tmp_path, RUNNER) as swap:
@@ -61,10 +61,10 @@ def test_a_new_kind_of_size_costs_one_pytorch_call_on_its_own_inputs_and_changes
     assert torch.equal(call.inputs["timesteps"], inputs.timesteps)
 
 
-@pytest.mark.parametrize("shape", [Shape(2, 8, 16, 154), Shape(2, 16, 8, 77)], ids=str)
-def test_another_prompt_length_or_a_size_of_a_known_kind_costs_none(shape, unet, seen, tmp_path):
+@pytest.mark.parametrize("shape", [Shape(2, 8, 16, 140), Shape(2, 16, 8, 154)], ids=str)
+def test_a_prompt_length_or_a_size_of_a_known_kind_costs_none(shape, unet, seen, tmp_path):
     with tiny.swapped(unet, tmp_path, RUNNER) as swap:
-        tiny.assert_on_engine(swap, unet, RUNNER, Shape(2, 8, 16, 77))
+        tiny.assert_on_engine(swap, unet, RUNNER, Shape(2, 8, 16, 154))
         seen.pytorch.clear()
         tiny.assert_on_engine(swap, unet, RUNNER, shape)
     assert not seen.pytorch

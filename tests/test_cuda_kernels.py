@@ -13,6 +13,7 @@ import torch
 from torch.nn import functional as F
 
 from trt_ext.engines import torch_kernels
+from trt_ext.engines.choices import size_class
 from trt_ext.engines.cuda import nvrtc, windows
 from trt_ext.engines.cuda.group_norm import GroupNorm
 from trt_ext.errors import RunError
@@ -24,7 +25,7 @@ RELEASES = [("nvidia-cuda-nvrtc-cu12==12.1.105", (9, 0)), ("nvidia-cuda-nvrtc==1
 
 
 def kernels(name):
-    return torch_kernels.candidates(name, torch_kernels.KernelOptions(), torch.device("cuda", 0))
+    return torch_kernels.candidates(name, torch_kernels.KernelOptions(), torch.device("cuda", 0), (1, 8, 8, 8))
 
 
 def noise(*shape):
@@ -49,6 +50,12 @@ def test_the_sources_compile(wheel, newest, tmp_path):
         assert b"normalise_strips" in nvrtc.compiled(libraries[-1], capability)
     with pytest.raises(RunError, match="cannot compile"):
         nvrtc.compiled(libraries[-1], (99, 9))
+
+
+def test_a_class_of_sizes_is_unfolded_or_not_as_a_whole():
+    answers = {(size_class(rows), windows.can_unfold((1, rows, 1, 1280))) for rows in range(1, 12000)}
+    assert sorted(answers) == [(each, each <= 4) for each in range(8)]
+    assert not windows.can_unfold((1, 2, 2, 4))
 
 
 def test_a_group_norms_argument_has_the_fields_of_the_source_in_their_order():
@@ -121,8 +128,6 @@ def test_convolutions(name):
     [
         ("group-norm 8 1e-05 1 1", "ours, by groups", [(1, 2, 2, 24)] * 2 + [(24,)] * 2),
         ("group-norm 64 1e-05 1 1", "ours, by strips", [(1, 2, 2, 128)] * 2 + [(128,)] * 2),
-        ("convolution 1 1", "cuBLAS", [(1, 2, 2, 8), (1, 2, 2, 4), (8, 4, 3, 3)]),
-        ("convolution 1 1", "cuBLAS", [(1, 512, 512, 8), (1, 512, 512, 8), (8, 8, 3, 3)]),
     ],
 )
 def test_what_a_kernel_does_not_take_is_refused(step, name, shapes):

@@ -28,8 +28,7 @@ def test_each_kernel_is_a_real_candidate_and_gives_the_result(winner, fp8, tmp_p
 
     def rigged(works, stopwatch, **more):
         ranking = compete(works, stopwatch, **more).ranking
-        cannot_unfold = winner == "cuBLAS" and "cuDNN" in works and works["cuDNN"].args[-2].shape[-1] % 8
-        left_out.extend(() if cannot_unfold else {winner} & works.keys() - {*ranking})
+        left_out.extend({winner} & works.keys() - {*ranking})
         return Standings(sorted(ranking, key=lambda name: name != winner), False)
 
     monkeypatch.setattr(schedule, "compete", rigged)

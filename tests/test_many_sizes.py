@@ -46,7 +46,21 @@ def test_a_size_gives_the_same_result_after_others_have_used_its_contexts(featur
         features.tile(unet)
     with Acceleration(unet, EngineCache(common_cache), runner, False, True, True, tensorrt_only=tensorrt_only) as swap:
         results = [tiny.assert_on_engine(swap, unet, runner, shape) for shape in SHAPES[10::-5] * 3]
+        (engine,) = swap._swap._execution.engines.values()
+        assert runner != "tensorrt" or list(engine.runner.restorable.values()) == [True]
     assert all(map(torch.equal, results, results[3:]))
+
+
+@pytest.mark.gpu
+def test_where_restoring_does_not_mend_a_graph_each_is_captured_again(common_cache, monkeypatch):
+    """The second size is the smaller, so the graph that is not restored stays within its memory."""
+    unet, shapes = tiny.unet(runner="tensorrt"), [Shape(2, 18, 17, 77), Shape(2, 10, 9, 77)]
+    with tiny.swapped(unet, common_cache, "tensorrt", build=True) as swap:
+        monkeypatch.setattr(schedule.Schedule, "restore", lambda self: None)
+        for shape in shapes * 3:
+            tiny.assert_on_engine(swap, unet, "tensorrt", shape)
+        (engine,) = swap._swap._execution.engines.values()
+        assert list(engine.runner.restorable.values()) == [False]
 
 
 def test_the_vae_needs_one_engine_for_each_half(runner, tmp_path, loads):

@@ -4,7 +4,7 @@ import pytest
 import tiny
 import torch
 
-from trt_ext.engines import compiling, memory
+from trt_ext.engines import memory
 from trt_ext.engines.cache import EngineCache
 from trt_ext.runtime.gpu import free_memory
 from trt_ext.swap import verdicts
@@ -25,9 +25,9 @@ def spilling(monkeypatch):
 def test_the_smaller_figure_counts_and_room_is_asked_for_before_allocating(monkeypatch):
     assert (memory.free_bytes(CARD), memory.may_spill(CARD)) == (150 * MIB, True)
     monkeypatch.setattr(torch, "empty", lambda size, **_: size)  # The driver never refuses.
-    assert memory.allocate(150 * MIB, CARD) == 150 * MIB
-    with pytest.raises(torch.cuda.OutOfMemoryError, match="151 MiB of VRAM are needed, and 150 MiB are free"):
-        memory.allocate(151 * MIB, CARD)
+    assert memory.allocate(662 * MIB, CARD) == 662 * MIB  # Other programs can spare a little.
+    with pytest.raises(torch.cuda.OutOfMemoryError, match="663 MiB of VRAM are needed, and 150 MiB are free"):
+        memory.allocate(663 * MIB, CARD)
 
 
 @pytest.mark.usefixtures("spilling")
@@ -40,13 +40,10 @@ def test_without_nvml_cudas_figure_counts(monkeypatch):
 def test_no_speed_is_kept_from_a_nearly_full_card(may_spill, reference, tmp_path, monkeypatch):
     monkeypatch.setattr(memory, "may_spill", lambda device: may_spill)
     with tiny.swapped(unet := tiny.unet(), tmp_path, "onnxruntime", build=True) as swap:
-        tiny.assert_on_engine(swap, unet, "onnxruntime")
+        for shape in (tiny.Shape(2, 8, 16, 77), tiny.Shape(2, 16, 8, 77)):
+            tiny.assert_on_engine(swap, unet, "onnxruntime", shape)
+    assert swap._pass.record.checks == 1  # It holds in memory, so the next size is not timed again.
     assert bool(verdicts.load(*EngineCache(tmp_path).entries())) != may_spill
-
-
-@pytest.mark.parametrize(("threads", "gib", "count"), [(16, 20, 4), (4, 20, 2), (1, 20, 1), (16, 5, 2), (16, 0, 1)])
-def test_kernels_compile_in_as_many_processes_as_there_is_room_for(threads, gib, count):
-    assert compiling.processes(threads, gib * GIB) == count
 
 
 @pytest.mark.gpu
@@ -65,6 +62,7 @@ def test_a_workspace_that_would_spill_sends_the_call_to_pytorch(common_cache, mo
         swap.release_memory()
         monkeypatch.setattr(memory, "free_memory", lambda index: 0)
         monkeypatch.setattr(memory, "_cached_bytes", lambda device: 0)
+        monkeypatch.setattr(memory, "_IDLE_BYTES", 0)
         inputs = tiny.Inputs.random(unet, tiny.SHAPE)
         assert torch.equal(inputs.through(unet), tiny.on_pytorch(unet, inputs))
     assert swap.runner == "pytorch" and "not enough free VRAM" in swap.reason

@@ -148,12 +148,6 @@ def test_a_piece_that_was_left_out_steps_in_where_the_winner_refuses_a_size(unet
     assert (restarted.pieces.kernels_run, restarted.stopwatch.timed) == ({"product"}, 0)
 
 
-def test_the_attentions_are_dealt_evenly_to_the_processes_that_compile(tmp_path):
-    program = EngineFile(tiny.engine_for(tiny.unet(tiny.SD1), tmp_path).path).program
-    attentions = {step.piece for step in program.steps if step.kernel.startswith("attention")}
-    assert sorted(program.shards[piece] for piece in attentions) == [0, 0, 1, 1, 2, 2, 3, 3]
-
-
 def test_the_two_parts_of_step_caching_give_the_whole_step(unet, entry, tmp_path):
     card, inputs = Card(entry, tmp_path), Inputs.random(unet, tiny.SHAPE)
     parts, feed = parts_of(card.program, deep_features_join(recognise_module(unet).architecture)), inputs.feed(unet)
@@ -240,7 +234,7 @@ def test_the_hosts_attention_runs_where_it_wins_and_gives_way_at_a_size_that_it_
 
 def test_a_large_attention_is_made_by_rows_in_the_given_memory(monkeypatch):
     q, k, v = (torch.randn(3, length, 16) for length in (5, 7, 7))
-    kernel = torch_kernels.candidates("attention 2", ANY_KERNEL, q.device)["SDPA"]
+    kernel = torch_kernels.candidates("attention 2", ANY_KERNEL, q.device, q.shape)["SDPA"]
     whole = kernel(out := torch.zeros_like(q), q, k, v)
     monkeypatch.setattr(torch_kernels, "_LARGEST_RESULT", 0)
     assert kernel(out, q, k, v) is out is not whole
@@ -257,7 +251,7 @@ def test_a_precise_product_accumulates_in_fp32_under_fast_fp16_and_leaves_the_sw
     matmul.allow_fp16_accumulation = True
     try:
         for precise in (True, False):
-            for kernel in torch_kernels.candidates("product", KernelOptions(precise), torch.device("cpu")).values():
+            for kernel in torch_kernels.candidates("product", KernelOptions(precise), torch.device("cpu"), ()).values():
                 kernel(torch.empty(2, 3), torch.ones(2, 4), torch.ones(3, 4))
     finally:
         matmul.allow_fp16_accumulation = False

@@ -22,6 +22,10 @@ def size_class(size: int) -> int:
     return round(math.log2(size)) // 2
 
 
+def largest_of_class(size: int) -> int:
+    return int(2 ** (2 * size_class(size) + 1.5))
+
+
 def case_of(kernel: str, inputs: Sequence[Sizes], weight: Sizes, conditions: Iterable[str]) -> str:
     """Names a class of shapes. `inputs` have their channels last, and `conditions` are all else that speed needs."""
     classes = (f"{size_class(math.prod(shape[:-1]))}:{shape[-1]}" for shape in inputs)

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Collection
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
@@ -19,7 +19,8 @@ from .jobs import Progress
 from .plans import Loader
 from .program import SHARDS
 
-_HELPER = f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import help_out; help_out(*sys.argv[1:3])"
+_HELPER = f"import sys; sys.path[:] = sys.argv[4:]; from {__name__} import help_out; help_out(*sys.argv[1:4])"
+_PATIENCE_SECONDS = 300  # for a helper, once the build's own share is compiled
 _BYTES_FOR_A_JOB, _BYTES_A_PROCESS = 3 * 2**30, 2**30  # of RAM, and as much of VRAM for its CUDA context
 
 
@@ -31,10 +32,10 @@ def compile_kernels(file: EngineFile, card: Gpu, progress: Progress) -> None:
     count = min(processes(os.cpu_count() or 1, free), len(shards))
     with ExitStack() as helpers:
         for index in range(1, count):
-            share = "".join(map(str, shards[index::count]))
-            command = [sys.executable, "-c", _HELPER, str(file.path), share, *sys.path]
-            helper = helpers.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE))
-            helpers.callback(helper.wait)
+            arguments = str(file.path), "".join(map(str, shards[index::count])), str(os.getpid())
+            with suppress(OSError):  # A virus scanner, or a small paging file, may refuse another process.
+                command = [sys.executable, "-c", _HELPER, *arguments, *sys.path]
+                helpers.callback(_await, subprocess.Popen(command, stdin=subprocess.DEVNULL))
         _compile(file, card, shards[::count], progress)
 
 
@@ -43,11 +44,18 @@ def processes(threads: int, free_bytes: int) -> int:
     return max(min(SHARDS, threads // 2, (free_bytes - _BYTES_FOR_A_JOB) // _BYTES_A_PROCESS), 1)
 
 
-def help_out(path: str, shards: str) -> None:
-    """A helper's process. It ends with the build's, which holds the other end of its input."""
+def _await(helper: subprocess.Popen[bytes]) -> None:
+    with suppress(subprocess.TimeoutExpired):
+        helper.wait(_PATIENCE_SECONDS)
+    helper.kill()
+
+
+def help_out(path: str, shards: str, build: str) -> None:
+    """A helper's process. It ends with the process `build`."""
 
     def end_with_the_build() -> None:
-        os.read(0, 1)
+        with suppress(psutil.NoSuchProcess):  # On Windows, a wait on a pipe could block the loading of a DLL.
+            psutil.Process(int(build)).wait()
         os._exit(1)
 
     threading.Thread(target=end_with_the_build, daemon=True).start()

@@ -21,6 +21,7 @@ from .program import Sizes
 _DRIVER_BYTES = 2**30
 _NEARLY_FULL_BYTES = 2 * 2**30
 _SPILLING_BYTES = 256 * 2**20
+_IDLE_BYTES = 512 * 2**20  # So much of a desktop's and a browser's VRAM, Windows can take from them at no cost to us.
 
 
 class _PoolUser(Protocol):
@@ -156,7 +157,7 @@ def may_spill(device: torch.device) -> bool:
 
 def allocate(size: int, device: torch.device) -> torch.Tensor:
     """Raises `OutOfMemoryError` also on Windows, whose driver would give slow RAM instead."""
-    if device.type == "cuda" and _cached_bytes(device) < size and (free := free_bytes(device)) < size:
+    if device.type == "cuda" and _cached_bytes(device) < size and (free := free_bytes(device)) + _IDLE_BYTES < size:
         raise torch.cuda.OutOfMemoryError(f"{size >> 20} MiB of VRAM are needed, and {free >> 20} MiB are free.")
     return torch.empty(size, dtype=torch.uint8, device=device)
 

@@ -160,7 +160,7 @@ class Program:
 
     @cached_property
     def shards(self) -> list[int]:
-        """For each piece, the file that holds its compiled kernels. Related engines agree on it.
+        """For each piece, the file that holds its compiled kernels. Engines with the same attentions agree on it.
 
         The few attentions take half of all the time to compile, so they are dealt out evenly.
         """

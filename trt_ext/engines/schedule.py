@@ -184,7 +184,9 @@ class Schedule:
     def _plan(self, step: Step, operands: list[str], tensors: Mapping[str, tuple[Sizes, str]]) -> Shaped:
         """A piece that is known to lose is left alone, which spares its context and its scratch memory."""
         inputs = {local: tensors[name][0] for local, name in step.names.items() if name in tensors}
-        kernels = torch_kernels.candidates(step.kernel, self._options, self._pieces.device) if step.kernel else {}
+        kernels: dict[str, Kernel] = {}
+        if step.kernel:
+            kernels = torch_kernels.candidates(step.kernel, self._options, self._pieces.device, inputs["input_0"])
         competes = not kernels or torch_kernels.tensorrt_competes(step.kernel, self._options)
         entrants = [*kernels, *[TENSORRT] * competes]
         spec = self._program.weights.get(step.names.get("weight_0", ""))

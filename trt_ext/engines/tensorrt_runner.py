@@ -26,6 +26,7 @@ class TensorRtRunner:
     def __init__(self, file: EngineFile, device: torch.device, keeps_buffers: bool = True) -> None:
         """Without `keeps_buffers`, each shape borrows those for its inputs and outputs from the workspace."""
         self.keeps_buffers, self.slice_bytes = keeps_buffers, 0
+        self.restorable: dict[int, bool] = {}
         self._pieces: TensorRtPieces | None = None
         self.plans: list[Any] = []  # That of a piece which other kernels can run stays bytes until it is needed.
         card = gpu(device.index or 0) if device.type == "cuda" and torch.cuda.is_available() else None

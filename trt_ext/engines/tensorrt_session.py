@@ -30,6 +30,7 @@ class LoadedPlans(Protocol):
     choices: Choices
     held: dict[str, Tensor]
     keeps_buffers: bool
+    restorable: dict[int, bool]  # by a program's form: whether its graph was right again after other shapes
     slice_bytes: int  # the most workspace that a slice with a CUDA graph has needed
 
 
@@ -71,11 +72,26 @@ class TensorRtSession:
                         self._launch(block, weights, as_graph)
                 elif self._schedule.is_displaced:
                     with workspace.own_stream(caller):
-                        self._schedule.restore()
+                        self._restore(self._graph, block, weights)
                 self._captured = place  # the same objects compare at once
                 if self._graph is not None:
                     self._graph.replay()
                 return self._outputs(buffers)
+
+    def _restore(self, graph: torch.cuda.CUDAGraph, block: Tensor, weights: Binding) -> None:
+        """NVIDIA does not promise that this mends a graph, so the first of each form is compared with a new one."""
+        restorable, form, buffers = self._runner.restorable, self._program.form, self._buffers(block)
+        if not restorable.get(form, True):
+            self._launch(block, weights, as_graph=True)
+            return
+        self._schedule.restore()
+        if form not in restorable:
+            graph.replay()
+            replayed = self._outputs(buffers)
+            self._launch(block, weights, as_graph=True)
+            if self._graph is not None:
+                self._graph.replay()
+            restorable[form] = all(torch.equal(value, buffers[name]) for name, value in replayed.items())
 
     def _bytes(self, as_graph: bool) -> int:
         """A workspace that grew from slice to slice would move, and void the graphs of all earlier ones."""

@@ -37,8 +37,8 @@ class KernelOptions(NamedTuple):
     attention: HostAttention | None = None
 
 
-def candidates(kernel: str, options: KernelOptions, device: torch.device) -> dict[str, Kernel]:
-    """By name. The first gives the result that the others must match."""
+def candidates(kernel: str, options: KernelOptions, device: torch.device, shape: Sizes) -> dict[str, Kernel]:
+    """By name, for a first input of this shape. The first gives the result that the others must match."""
     kind, *words = kernel.split()
     if options.tensorrt_only:
         return {}
@@ -54,7 +54,7 @@ def candidates(kernel: str, options: KernelOptions, device: torch.device) -> dic
         return {"cuBLAS": _fp8_product}
     ours = nvrtc.module(device)
     if kind == CONVOLUTION:
-        return _convolutions(ours, int(words[0]), int(words[1]), options)
+        return _convolutions(ours, int(words[0]), int(words[1]), options, shape)
     if ours is None:
         return {}
     norm = GroupNorm(ours, int(words[0]), float(words[1]), words[2] == "1", float(words[3]))
@@ -84,12 +84,14 @@ def _products(options: KernelOptions) -> dict[str, Kernel]:
     return {"cuBLAS": _precise_product} | ({} if options.precise else {"cuBLAS, fp16 accumulation": _product})
 
 
-def _convolutions(ours: nvrtc.Module | None, stride: int, padding: int, options: KernelOptions) -> dict[str, Kernel]:
+def _convolutions(
+    ours: nvrtc.Module | None, stride: int, padding: int, options: KernelOptions, shape: Sizes
+) -> dict[str, Kernel]:
     """cuDNN needs the weight in another order. A small map is sooner brought into the weight's."""
     kernels: dict[str, Kernel] = {}
     if torch.backends.cudnn.enabled:
         kernels["cuDNN"] = partial(_convolution, ours, stride, padding)
-    if ours:
+    if ours and windows.can_unfold(shape) and not (options.precise and kernels):  # cuBLAS may round partial sums.
         kernels |= {name: partial(_unfolding, ours, each, stride, padding) for name, each in _products(options).items()}
     return kernels
 

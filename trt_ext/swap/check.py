@@ -30,7 +30,8 @@ class Comparisons:
     passed: set[object] = field(default_factory=set)
     failed: dict[tuple[object, object], Reason] = field(default_factory=dict)
     precise: set[object] = field(default_factory=set)  # the weights that needed precise kernels
-    losses: dict[object, tuple[Speed, float]] = field(default_factory=dict)  # with the time until which each holds
+    # Losses to PyTorch, and times from a nearly full card, each with the time until which it holds.
+    fleeting: dict[object, tuple[Speed, float]] = field(default_factory=dict)
     part_races: dict[object, tuple[Reason | None, float]] = field(default_factory=dict)  # likewise, None for a win
     trials: defaultdict[object, Trial] = field(default_factory=lambda: defaultdict(Trial))
     count: int = 0
@@ -72,9 +73,9 @@ class Check:
 
     def known_speed(self, entry: Entry) -> Speed | None:
         """A loss to PyTorch may have come from other work on the GPU, so only a recent one is believed."""
-        loss, until = self._done.losses.get(self._race_of(entry), (None, 0.0))
+        recent, until = self._done.fleeting.get(self._race_of(entry), (None, 0.0))
         if time.monotonic() < until:
-            return loss
+            return recent
         shape, verdict = self._stored(entry) or (None, None)
         is_a_win = verdict and verdict.passed and verdict.engine_ms < verdict.pytorch_ms
         return Speed(shape, verdict.engine_ms, verdict.pytorch_ms) if shape and verdict and is_a_win else None
@@ -96,10 +97,12 @@ class Check:
         self._done.count += 1
         if call is self._call:
             self._results |= {entry: comparison.on_engine, None: comparison.on_pytorch}
+        is_fleeting = False
         if speed is None or not comparison.passed:
             times = race(partial(engine, call, comparison.precise), call)
             speed, self.has_timed = Speed(call.shape, *times), True
-            if not (comparison.passed and memory.may_spill(call.device)):
+            is_fleeting = comparison.passed and memory.may_spill(call.device)
+            if not is_fleeting:
                 verdict = Verdict(comparison.error, *times, comparison.tolerance)
                 verdicts.store(entry, self._conditions, call.shape, verdict)
         if not comparison.passed:
@@ -111,8 +114,8 @@ class Check:
             verdicts.note_need_of_precision(entry, self._checkpoint)
         self._done.passed.update((*self._keys(entry), self._keys(entry)))
         if self.has_timed:
-            has_lost = speed.engine_ms >= speed.pytorch_ms
-            self._done.losses[self._race_of(entry)] = speed, time.monotonic() + LOSS_SECONDS * has_lost
+            is_fleeting |= speed.engine_ms >= speed.pytorch_ms
+            self._done.fleeting[self._race_of(entry)] = speed, time.monotonic() + LOSS_SECONDS * is_fleeting
         return speed
 
     def _race_of(self, entry: Entry) -> object:
@@ -122,12 +125,13 @@ class Check:
         """Within the default ranges one comparison stands for a class of sizes, which all run the same kernels.
 
         One at each would cost half of what a picture saves. A denoiser's classes also part where its graph does: at a
-        batch of 1, which broadcasts, and by the levels at which a side is odd.
+        batch of 1, which broadcasts, and by the levels at which a side is odd. Its prompts have classes of their own.
         """
         call, shape = self._call, self._call.shape
         sizes: object = shape
         if not Profile.default(entry.family).misses(shape):
-            sizes = _class_of(shape), call.model.is_sampled and (shape.batch == 1, shape.height % 8, shape.width % 8)
+            kind = shape.batch == 1, shape.height % 8, shape.width % 8, size_class(shape.batch * shape.tokens)
+            sizes = _class_of(shape), call.model.is_sampled and kind
         common = entry, call.network.inspection.revision, call.dtype, self.is_precise(entry)
         return (common, sizes), (common, self._checkpoint)
 

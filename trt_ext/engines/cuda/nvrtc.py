@@ -16,6 +16,7 @@ from ...errors import RunError
 from ...runtime.gpu import driver
 
 _SOURCES = ("group_norm.cu", "windows.cu")  # They include no header, since torch brings NVRTC without any.
+_OUT_OF_MEMORY = 2  # a CUresult
 _log = logging.getLogger("trt_ext")
 
 
@@ -27,7 +28,10 @@ class Module:
         self._cuda, self._module, self._device = driver(), c_void_p(), device.index
         with torch.cuda.device(device):
             torch.cuda.current_stream().query()  # It makes the device's context the current one of a new thread.
-            _require(self._cuda.cuModuleLoadData(byref(self._module), image), "load")
+            status = self._cuda.cuModuleLoadData(byref(self._module), image)
+        if status == _OUT_OF_MEMORY:  # A later call tries again.
+            raise torch.cuda.OutOfMemoryError("There is no VRAM left for our kernels.")
+        _require(status, "load")
         self._function = functools.cache(self._look_up)
 
     def launch(self, name: str, grid: tuple[int, int], threads: int, argument: ctypes.Structure) -> None:
@@ -80,10 +84,11 @@ def compiled(nvrtc: ctypes.CDLL, capability: tuple[int, int]) -> bytes:
 
 
 def _library() -> ctypes.CDLL:
-    """On Windows torch loads it at its import. On Linux the library through which torch itself calls it is beside."""
+    """On Linux it lies in a wheel of its own, and is reached through the library with which torch calls it."""
+    libraries = Path(torch.__file__).with_name("lib")
     if sys.platform == "win32":
-        return ctypes.CDLL(f"nvrtc64_{str(torch.version.cuda).partition('.')[0]}0_0.dll")
-    return ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libcaffe2_nvrtc.so"))
+        return ctypes.CDLL(str(min(libraries.glob("nvrtc64_*_0.dll"), default="nvrtc64.dll")))
+    return ctypes.CDLL(str(libraries / "libcaffe2_nvrtc.so"))
 
 
 def _require(status: int, action: str) -> None:

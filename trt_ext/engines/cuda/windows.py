@@ -8,7 +8,8 @@ import math
 import torch
 from torch import Tensor
 
-from ...errors import RunError
+from ..choices import largest_of_class
+from ..program import Sizes
 from .nvrtc import Module
 
 _CHUNK, _THREADS, _TAPS = 8, 128, 9  # as the source has them
@@ -25,25 +26,24 @@ class _Windows(ctypes.Structure):
 
 def channels_last(module: Module | None, weight: Tensor) -> Tensor:
     """The weight as cuDNN wants it. Where it stays as it is, torch makes the copy, at a third of the speed."""
-    if module is None or not _takes(weight, weight.shape[1]):
+    if module is None or weight.shape[1] % _CHUNK:
         return weight
     result = torch.empty_like(weight, memory_format=torch.channels_last)
     _launch(module, "channels_last", weight, result, weight.shape[1])
     return result
 
 
+def can_unfold(shape: Sizes) -> bool:
+    """The answer is the same for a whole class of sizes, so that all of them run the same kernels."""
+    *rows, channels = shape
+    return channels % _CHUNK == 0 and largest_of_class(math.prod(rows)) * channels * _TAPS * 2 <= _LARGEST_BYTES
+
+
 def unfolded(module: Module, x: Tensor, sides: tuple[int, int], stride: int, padding: int) -> Tensor:
-    """Each window of a map as one row, in the weight's own order. Raises `RunError` for a large or an odd map."""
-    shape = len(x), *sides, x.shape[-1] * _TAPS
-    if not _takes(x, x.shape[-1]) or math.prod(shape) * x.element_size() > _LARGEST_BYTES:
-        raise RunError(f"A map of shape {tuple(x.shape)} is not unfolded.")
-    result = x.new_empty(shape)
+    """Each window of an fp16 map as one row, in the weight's own order."""
+    result = x.new_empty(len(x), *sides, x.shape[-1] * _TAPS)
     _launch(module, "unfold", x, result, x.shape[-1], *x.shape[1:3], *sides, stride, padding)
     return result
-
-
-def _takes(tensor: Tensor, channels: int) -> bool:
-    return tensor.element_size() == 2 and channels % _CHUNK == 0
 
 
 def _launch(module: Module, name: str, source: Tensor, result: Tensor, channels: int, *geometry: int) -> None:
