@@ -92,6 +92,7 @@ class Vae(_Described):
     blocks: int  # at each resolution
     groups: int
     epsilon: float
+    kind: Literal["sd", "wan"] = "sd"
     features: Features = Features()  # noqa: RUF009
 
 

@@ -23,6 +23,7 @@ from .live import Aside, Expected, Live, convolutions, switches
 # between two norms is kept at this fraction of its value. It is a power of two, so no digit is lost.
 SCALE = 2.0**-8
 LEVELS = 4
+LAYERS = ("Module",)  # The classes of torch.nn that it may hold beside a UNet's. LDM's stages are bare modules.
 # By name, the modules that the host runs itself.
 ASIDE = {
     "vae-decoder": re.compile(r"(conv_in|mid|mid_block)\b"),
