@@ -111,7 +111,7 @@ class Watch:
 
     def _inspect(self) -> Inspection | Reason:
         self._found = self._patched = None
-        named = self._named_modules()
+        named = dict(self._root.named_modules(prefix=self._path, remove_duplicate=False))
         why = Why[self._model.reason]
         try:
             self._take_snapshot(named)
@@ -128,10 +128,6 @@ class Watch:
             return Reason(why, self._reach.foreign, self._reach.extension) if self._reach.foreign else self._bind(named)
         except ModelError as error:
             return Reason(why, str(error))
-
-    def _named_modules(self) -> dict[str, Module]:
-        """Those whose work the engine does, and whose code must therefore be known."""
-        return dict(self._root.named_modules(prefix=self._path, remove_duplicate=False))
 
     def _standing_objection(self, name: str) -> Reason | None:
         """Some extensions patch anew at each step. While one module shows that, no inspection is needed."""
@@ -160,7 +156,7 @@ class Watch:
     def _follow_code(self, named: dict[str, Module]) -> Reach:
         """Code names attributes, which may hold more code, such as an attention processor."""
         reach, known = Reach(self._rules.trust), 0
-        classes = list(dict.fromkeys(map(type, self._modules)))
+        classes = list(dict.fromkeys(map(type, named.values())))
         held = [
             (path, name, value)
             for path, module in named.items()
