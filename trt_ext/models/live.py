@@ -8,6 +8,7 @@ from typing import Any, Generic, NamedTuple
 from .architecture import AnyDesign
 
 Aside = Callable[[str], object]  # tells by its name whether the host, not the graph, sees to a module or parameter
+View = Callable[[Any], Any]  # gives a weight as the graph takes it, where that is in another shape than the stored one
 # Switches of the hosts' blocks, with the values that the graph computes. Each counts wherever a module has it.
 _SWITCHES = {
     **dict.fromkeys(("residual_connection", "is_causal", "disable_self_attn", "only_cross_attention"), False),
@@ -22,9 +23,15 @@ _ACTIVATIONS = (
 
 
 class Live(Generic[AnyDesign]):
-    def __init__(self, architecture: AnyDesign, names: dict[str, str], blocks: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        architecture: AnyDesign,
+        names: dict[str, str],
+        blocks: Mapping[str, str] | None = None,
+        view: View | None = None,
+    ) -> None:
         """`names` gives the module's own name for each weight of the graph, and `blocks` for each transformer block."""
-        self.architecture, self.names, self.blocks = architecture, names, blocks or {}
+        self.architecture, self.names, self.blocks, self.view = architecture, names, blocks or {}, view
 
     def layer_name(self, key: str) -> str:
         """The name of the module that holds the weight `key`."""

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..engines.binding import Binding
+from ..models.live import View
 from ..models.table import Model
 
 
@@ -30,6 +31,7 @@ class Inspection:
     derivations: Mapping[str, Derivation]  # by the weight's key
     blocks: Mapping[str, Any]  # the modules of the transformer blocks, by key
     revision: int  # equal where the code, the classes and their settings are
+    view: View | None = None
 
 
 class Network(Binding):
@@ -43,10 +45,17 @@ class Network(Binding):
         """Raises `Outdated` if the network was only presumed to be unchanged, and has changed."""
 
     def value(self, key: str) -> Tensor:
-        """The weight that PyTorch would compute with."""
+        """The weight that PyTorch would compute with, in the graph's shape."""
         derivation = self.inspection.derivations.get(key)
         with torch.no_grad():
-            return derivation.compute() if derivation else self[key].detach()
+            return self._viewed(derivation.compute() if derivation else self[key].detach())
+
+    def shape(self, key: str) -> torch.Size:
+        """That of `value`."""
+        return self._viewed(self[key]).shape
+
+    def _viewed(self, weight: Tensor) -> Tensor:
+        return self.inspection.view(weight) if self.inspection.view else weight
 
 
 class Outdated(Exception):

@@ -221,7 +221,7 @@ class Watch:
         derived = (self._rules.derivation(named[owner.removesuffix(".base_layer")], leaf) for owner, _, leaf in places)
         derivations = {key: each for key, each in zip(self._keys, derived, strict=True) if each}
         blocks = {key: named[name] for key, name in live.blocks.items()}
-        return Inspection(self._model, self._design(live, named), derivations, blocks, self._revision())
+        return Inspection(self._model, self._design(live, named), derivations, blocks, self._revision(), live.view)
 
     def _recognise(self) -> Live[Any]:
         return self._model.recognise(self._root, self._is_aside)

@@ -150,7 +150,7 @@ class Weights:
                 raise Refused(Reason(Why.NO_MEMORY, detail))
             with torch.inference_mode(False):
                 empty = partial(torch.empty, dtype=getattr(torch, self._dtype), device=call.device)
-                self._copies = Binding({key: empty(network[key].shape) for key in awkward})
+                self._copies = Binding({key: empty(network.shape(key)) for key in awkward})
         if not self._are_copies_current:
             self._follow(network, awkward)
             for key, copy in self._copies.items():
@@ -231,12 +231,13 @@ def _awkward(call: Call, on_gpu: bool) -> list[str] | Reason:
     in_ram = all(network[key].device.type == "cpu" for key in away)
     if away and not (in_ram and _are_few(_half_bytes(network, away), call)):
         return Reason(Why.NO_GPU, f"{away[0]} is on {network[away[0]].device}.")
-    known = {*network.inspection.derivations, *away}
+    reshaped = (key for key in network if network.shape(key) != network[key].shape)
+    known = {*network.inspection.derivations, *away, *reshaped}
     return [key for key in network if key in known or (on_gpu and not is_plain(network[key], torch.float16))]
 
 
 def _half_bytes(network: Network, keys: list[str]) -> int:
-    return sum(2 * network[key].numel() for key in keys)
+    return sum(2 * network.shape(key).numel() for key in keys)
 
 
 def _are_few(size: int, call: Call) -> bool:
