@@ -20,6 +20,7 @@ from trt_ext.hosts.pictures import PictureTranslator
 from trt_ext.models.table import MODELS, graph_of, interface_of
 from trt_ext.models.vae import ASIDE
 from trt_ext.swap.call import relative_error
+from trt_ext.swap.translator import Arguments
 
 REAL = {"widths": (128, 256, 512, 512), "layers_per_block": 2}
 
@@ -85,6 +86,15 @@ def test_seamless_tiling(swap, vae, half, runner):
     assert relative_error(assert_on_engine(swap, vae, half, runner), plain) > 0.05
 
 
+@pytest.mark.parametrize(("half", "sizes"), [("decoder", (2, 16, 5, 3)), ("encoder", (2, 3, 40, 24))])
+def test_fluxs_sixteen_channels(half, sizes, runner, common_cache):
+    config = {"latent_channels": 16, "use_quant_conv": False, "use_post_quant_conv": False, "norm_num_groups": 4}
+    vae = tiny.vae((16, 32, 48, 48), **config).requires_grad_(False).to(*placement(runner, "This test"))
+    pipe = SimpleNamespace(unet=tiny.unet(runner=runner), vae=vae)
+    with tiny.swapped(pipe, common_cache, runner, build=True, vae=True) as swap:
+        assert_on_engine(swap, vae, half, runner, noise(*sizes))
+
+
 def test_the_hosts_own_tiles(swap, vae, runner):
     vae.enable_tiling()
     vae.tile_latent_min_size, vae.tile_sample_min_size = 4, 32
@@ -94,17 +104,24 @@ def test_the_hosts_own_tiles(swap, vae, runner):
     assert relative_error(result, expected) < tiny.TOLERANCE[runner]
 
 
+def through_translator(module, half, inputs, run):
+    translator = PictureTranslator(module, MODELS[f"vae-{half}"], rules_for([1]))
+    return translator.call(translator.new_watch().look(), module.forward, Arguments((inputs,), {}), run)
+
+
 def error_in_fp16(module, half, inputs):
     """ONNX's own evaluator, which rounds every result to fp16. ONNX Runtime would compute in fp32 on a CPU."""
     evaluator = pytest.importorskip("onnx.reference").ReferenceEvaluator
-    translator = PictureTranslator(module, MODELS[f"vae-{half}"], rules_for([1]))
-    call = translator.call_for(translator.new_watch().look(), module.forward, inputs)
-    weights = [numpy_helper.from_array(weight.half().numpy(), key) for key, weight in call.network.items()]
-    graph = graph_of(call.design, "float16")
-    sample = call.feed()["sample"].numpy().astype(graph.types["sample"].dtype)
-    (result,) = evaluator(to_model(graph, weights)).run(None, {"sample": sample})
-    assert result.dtype == {"decoder": np.float16, "encoder": np.float32}[half]
-    return relative_error(call.answer([torch.tensor(result).float()]), module(inputs))
+
+    def run(call):
+        network, graph = call.network, graph_of(call.design, "float16")
+        weights = [numpy_helper.from_array(network.value(key).half().numpy(), key) for key in network]
+        sample = call.feed()["sample"].numpy().astype(graph.types["sample"].dtype)
+        (result,) = evaluator(to_model(graph, weights)).run(None, {"sample": sample})
+        assert result.dtype == {"decoder": np.float16, "encoder": np.float32}[half]
+        return call.answer([torch.tensor(result).float()])
+
+    return relative_error(through_translator(module, half, inputs, run), module(inputs))
 
 
 @pytest.mark.parametrize("half", INPUTS)
@@ -156,10 +173,15 @@ def test_taesd_stays_on_pytorch(reference, tmp_path):
         assert swap.vae_decoder.reason.startswith("The VAE is not one that")
 
 
-def real(half):
+def real(half, **config):
     with torch.device("meta"):
         model = MODELS[f"vae-{half}"]
-        return model.recognise(getattr(tiny.vae(**REAL), half), model.aside).architecture
+        return model.recognise(getattr(tiny.vae(**REAL, **config), half), model.aside).architecture
+
+
+@pytest.mark.parametrize(("half", "known"), [("decoder", "036697f71ac2dbdb"), ("encoder", "f824bea4a8b40930")])
+def test_sds_and_fluxs_vaes_share_the_engines_that_users_have(half, known):
+    assert real(half).id == real(half, latent_channels=16).id == known
 
 
 @needs_layouts

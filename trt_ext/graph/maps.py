@@ -152,6 +152,19 @@ def group_norm(
     return replace(x, value=g.keep(h, x.shape), dtype=None)
 
 
+def rms_norm_silu(g: Graph, x: Map, key: str, epsilon: float, offset: Offset = NO_OFFSET, scale: float = 1) -> Map:
+    """Over each pixel's channels, in fp32. `epsilon` is the least length that a pixel counts with."""
+    h = g.cast(x.value, "float32")
+    if total := _summed(g, offset, x.channels, scale):
+        h = g.op("Add", h, total)
+    square = g.op("ReduceMean", g.op("Mul", h, h), g.ints(3))
+    root = g.op("Sqrt", g.op("Max", square, g.constant(epsilon**2 / x.channels, "float32")))
+    gain = g.cast(g.weight(f"{key}.weight", x.channels), "float32")
+    h = nn.silu(g, g.op("Mul", g.op("Div", h, root), gain))
+    h = g.cast(h if scale == 1 else g.op("Mul", h, g.constant(scale, "float32")), g.dtype)
+    return replace(x, value=h, dtype=None)
+
+
 def _summed(g: Graph, offset: Offset, channels: int, scale: float) -> str | None:
     total = offset.row and g.op("Unsqueeze", g.cast(offset.row, "float32"), g.ints(1, 2))
     for key in offset.layers:

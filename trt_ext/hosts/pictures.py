@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from ..models.table import Model
+from ..models.wan_vae import takes_frames
 from ..swap.call import SAMPLE, Call
 from ..swap.network import Network
 from ..swap.reasons import unusable
 from ..swap.translator import Arguments, Forward, Run, Translator
 from ..swap.watch import Rules
+from .frames import call_one_frame
 
 
 class PictureTranslator(Translator):
@@ -23,10 +25,15 @@ class PictureTranslator(Translator):
         self.is_one_call_a_pass = is_one_call_a_pass
 
     def call(self, network: Network, forward: Forward, arguments: Arguments, run: Run) -> Any:
-        """Each row is a call of its own, so that one engine serves every batch."""
+        if takes_frames(self.module):
+            return call_one_frame(self.module, forward, arguments, partial(self._by_rows, network, run))
         sample, *others = (*arguments.args, *arguments.kwargs.values()) if arguments.args else (None,)
         if not isinstance(sample, Tensor) or sample.ndim != 4 or any(value is not None for value in others):
             raise unusable("unusual arguments")
+        return self._by_rows(network, run, forward, sample)
+
+    def _by_rows(self, network: Network, run: Run, forward: Forward, sample: Tensor) -> Tensor:
+        """Each row is a call of its own, so that one engine serves every batch."""
         rows: list[Any] = [run(self.call_for(network, forward, row)) for row in sample.split(1)]
         return rows[0] if len(rows) == 1 else torch.cat(rows)
 

@@ -26,7 +26,7 @@ _MOST_FORGIVEN = 0.15  # However far the host is from fp32. SDXL's trained encod
 _TELLING_TIMESTEP = 400
 _CLEAR_LEAD = 0.9  # Of PyTorch's time. An engine that is no faster than this is timed several times.
 _TIMED_RUNS, _TIMING_SECONDS = 5, 0.4
-_READ_WEIGHTS = ("conv2d", "linear", "group_norm", "layer_norm", "prelu")
+_READ_WEIGHTS = ("conv2d", "conv3d", "linear", "group_norm", "layer_norm", "prelu")
 _log = logging.getLogger("trt_ext")
 
 Run = Callable[[Call, bool], Result]  # With True it uses only kernels that accumulate in fp32.
