@@ -8,7 +8,7 @@
 
     function choose(preset) {
         form.preset = preset;
-        if (preset !== "custom") form.ranges = structuredClone(state.checkpoint.presets[preset]);
+        if (preset !== "custom") form.ranges = structuredClone(state.checkpoint.presets[preset] ?? null);
     }
 
     function checkpointField() {
@@ -80,13 +80,14 @@
         const fp8 = state.status.fp8.enabled && !state.status.fp8.refusal;
         const start = baked => api("POST", "builds", {checkpoint: checkpoint.id, ranges: form.ranges, baked, fp8: fp8 && !baked});
         const label = fp8 ? t("Build FP8 engine") : t("Build engine");
+        const hasSizes = checkpoint.presets.length > 0;
         return [
             head,
             el("p.note", {}, t("You rarely need this: by default, the first job prepares one engine for every size.")),
-            el("div.row", {}, checkpointField(), presetField(), button("build", "start", label, () => start(false), {primary: true})),
-            el("p.note", {}, covers(form.ranges), " — ", t("One engine serves every checkpoint and LoRA of this architecture.")),
-            rangeControls(),
-            moreControls(start),
+            el("div.row", {}, checkpointField(), hasSizes && presetField(), button("build", "start", label, () => start(false), {primary: true})),
+            el("p.note", {}, hasSizes ? covers(form.ranges) : t("Any size"), " — ", t("One engine serves every checkpoint and LoRA of this architecture.")),
+            hasSizes && rangeControls(),
+            hasSizes && moreControls(start),
         ];
     };
 

@@ -4,7 +4,10 @@
     const {api, button, bytes, covers, el, figure, mayBuild, pixels, readCheckpoint, state, t, table, views} = trtExt;
 
     const hasPrompt = family => family !== "vae" && family !== "upscaler";
-    trtExt.extent = ({family, ranges}) => (hasPrompt(family) ? covers(ranges) : figure(pixels(ranges)));
+    trtExt.extent = ({family, ranges}) => {
+        if (["anima", "flux", "z-image"].includes(family)) return t("Any size");
+        return hasPrompt(family) ? covers(ranges) : figure(pixels(ranges));
+    };
 
     trtExt.kind = ({family, purpose = [], baked_from: name}) => {
         const words = {

@@ -1,10 +1,14 @@
-"""`inspect`: what UNet a model has."""
+"""`inspect`: what UNet or transformer a model has."""
 
 from __future__ import annotations
 
 import argparse
+from typing import Any
 
-from ..models.unet.checkpoint import open_checkpoint
+from ..errors import ModelError
+from ..models.dit.files import Found, transformer_in
+from ..models.table import FAMILIES
+from ..models.unet.checkpoint import Checkpoint, open_checkpoint
 from ..models.unet.recognise import family
 from . import options
 from .report import Report
@@ -13,9 +17,27 @@ add_arguments = options.add_model
 
 
 def run(args: argparse.Namespace) -> Report:
-    checkpoint = open_checkpoint(args.model)
+    try:
+        data = _of_unet(open_checkpoint(args.model))
+    except ModelError:
+        if (found := transformer_in(args.model, FAMILIES)) is None:
+            raise
+        data = _of_transformer(found)
+    lines = [
+        f"{name.replace('_', ' '):20}{value:{'' if isinstance(value, str) else ','}}" for name, value in data.items()
+    ]
+    return Report(data, "\n".join(lines))
+
+
+def _of_transformer(found: Found) -> dict[str, Any]:
+    design = found.design
+    sizes = {"width": design.width, "mlp_width": design.hidden, "tensors": found.tensors}
+    return {"family": family(design), **sizes, "architecture": design.id}
+
+
+def _of_unet(checkpoint: Checkpoint) -> dict[str, Any]:
     architecture = checkpoint.architecture
-    data = {
+    return {
         "family": family(architecture),
         "in_channels": architecture.in_channels,
         "parameters": checkpoint.parameters,
@@ -26,7 +48,3 @@ def run(args: argparse.Namespace) -> Report:
         "prediction": checkpoint.prediction.kind if checkpoint.prediction else "unmarked",
         "architecture": architecture.id,
     }
-    lines = [
-        f"{name.replace('_', ' '):20}{value:{'' if isinstance(value, str) else ','}}" for name, value in data.items()
-    ]
-    return Report(data, "\n".join(lines))

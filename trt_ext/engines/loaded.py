@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, Protocol
 
@@ -15,6 +15,7 @@ from .archive import EngineFile
 from .binding import Binding
 from .program import Program, Sizes
 from .reference_runner import ReferenceRunner
+from .single_pieces import launches
 from .tensorrt_runner import TensorRtRunner
 from .toolchain import REFERENCE
 from .torch_kernels import KernelOptions
@@ -108,6 +109,12 @@ class LoadedEngine:
             session = self._session(program, _shapes(inputs), kernels, self._slices[key][1], _KEPT_SHAPES_OF_SLICES)
             (result,) = session.run(inputs, weights, as_graph).values()
             return result
+
+    def run_piece(self, name: str, operands: Sequence[Tensor], out: Tensor) -> None:
+        """Fills `out`, each of whose rows is contiguous. The caller has checked the shapes and types."""
+        step = self.program.steps[self.program.made_at[name]]
+        with self._lock:
+            self.runner.run_piece(step, list(launches(self.program, name, operands, out)))
 
     def release_memory(self) -> None:
         """Gives the temporary memory back to torch. The next run takes it again."""

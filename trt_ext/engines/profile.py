@@ -13,6 +13,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ..errors import ProfileError
+from ..models.table import TRANSFORMERS
 
 PIXELS_PER_LATENT = 8
 _SIDES = ("height", "width")
@@ -85,7 +86,9 @@ class Profile:
 
     @classmethod
     def default(cls, family: str) -> Profile:
-        """Reaches a 2x hires pass of the family's usual sizes, and 20 chunks of prompt."""
+        """Reaches a 2x hires pass of the family's usual sizes, and 20 chunks of prompt. A transformer's has no ends."""
+        if family in TRANSFORMERS:
+            return cls(*(Range(1, usual, most) for usual, most in zip((2, 128, 128, 77), LIMITS, strict=True)))
         side = _USUAL_SIDES.get(family, Range(8, 64, 256))
         if family in _PICTURE_FAMILIES:
             return cls(_ONE, side, side, _ONE)

@@ -14,7 +14,7 @@ from onnx import numpy_helper
 
 from ..errors import LoadError
 from ..graph import pieces
-from ..graph.nodes import ATTENTION, GROUP_NORM, Dim, Graph
+from ..graph.nodes import ATTENTION, GROUP_NORM, RUN, RUN_SIZES, Dim, Graph
 from ..graph.onnx_file import to_model
 from ..models.architecture import Design
 from ..models.features import Features
@@ -115,7 +115,8 @@ class GraphRecipe:
         return build_plan(model, [{name: self._sizes(piece, name) for name in piece.inputs}], gpu())
 
     def _sizes(self, graph: Graph, name: str) -> list[tuple[int, ...]]:
-        return [graph.types[name].sizes(corner._asdict()) for corner in self.profile.corners]
+        corners = zip(self.profile.corners, RUN_SIZES, strict=True)
+        return [graph.types[name].sizes({**corner._asdict(), RUN: run}) for corner, run in corners]
 
     def _spec(self, graph: Graph, name: str, role: Role) -> TensorSpec:
         dtype, shape = graph.types[name]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,8 +13,9 @@ from ..errors import LoadError, RunError
 from ..runtime.extras import require
 from .archive import EngineFile
 from .binding import Binding
-from .program import Program, Sizes
-from .torch_kernels import KernelOptions
+from .program import Program, Sizes, Step
+from .single_pieces import Launch
+from .torch_kernels import HostAttention, KernelOptions, by_head
 
 
 class ReferenceRunner:
@@ -40,6 +42,18 @@ class ReferenceRunner:
     def session(self, program: Program, shapes: Mapping[str, Sizes], options: KernelOptions) -> ReferenceSession:
         return ReferenceSession(self, program, shapes)
 
+    def run_piece(self, step: Step, launches: Sequence[Launch]) -> None:
+        piece = self.pieces[step.piece]
+        for launch in launches:
+            feed = {
+                each.name: launch[step.names[each.name]].detach().float().cpu().numpy() for each in piece.get_inputs()
+            }
+            (result,), (output,) = _run(piece, feed), piece.get_outputs()
+            launch[step.names[output.name]].copy_(torch.from_numpy(result))
+
+    def attend(self, host: HostAttention | None, heads: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return by_head(torch.nn.functional.scaled_dot_product_attention, q, k, v, heads)
+
     def release(self) -> None:
         """Nothing is kept between calls."""
 
@@ -62,10 +76,7 @@ class ReferenceSession:
         for index, step in enumerate(program.steps):
             piece = runner.pieces[step.piece]
             feed = {local.name: value_of(step.names[local.name]) for local in piece.get_inputs()}
-            try:
-                results = piece.run(None, feed)
-            except Exception as error:  # its exceptions share no base but this
-                raise RunError(f"ONNX Runtime failed in step {index} ({error}). Check the inputs.") from error
+            results = _run(piece, feed)
             values.update(zip((step.names[local.name] for local in piece.get_outputs()), results, strict=True))
             for name in step.names.values():
                 if program.last_use[name] == index and name not in program.outputs:
@@ -75,3 +86,10 @@ class ReferenceSession:
 
     def close(self) -> None:
         """Nothing is in flight."""
+
+
+def _run(piece: Any, feed: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+    try:
+        return piece.run(None, feed)
+    except Exception as error:  # its exceptions share no base but this
+        raise RunError(f"ONNX Runtime failed ({error}). Check the inputs.") from error

@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..errors import LoadError, UnavailableError
 from ..runtime.flavours import flavour
 from ..runtime.gpu import gpu
 from . import memory
 from .archive import EngineFile
+from .attention import attend_fastest
 from .choices import Choices
 from .cuda import nvrtc
 from .plans import Context, Loader
-from .program import Program, Sizes
+from .program import Program, Sizes, Step
+from .single_pieces import Lanes, Launch
 from .tensorrt_pieces import TensorRtPieces
-from .tensorrt_session import TensorRtSession
-from .torch_kernels import KernelOptions
+from .tensorrt_session import DirectStopwatch, TensorRtSession
+from .torch_kernels import HostAttention, KernelOptions
 
 
 class TensorRtRunner:
@@ -45,6 +48,7 @@ class TensorRtRunner:
             self.plans = [each if i in optional else self.loader.load(each) for i, each in enumerate(file.pieces())]
         self.program = self._program_of(file)
         self.choices = Choices(file.path, card.name)
+        self._lanes = Lanes(partial(TensorRtPieces, device, partial(_context, self.loader, self.plans)))
         self.held = {key: torch.tensor(value, device=device) for key, value in file.held().items()}
 
     def activate(self) -> None:
@@ -58,6 +62,16 @@ class TensorRtRunner:
             memory.leave_room_for_driver(self.device)
             return TensorRtSession(self, program, self._shared_pieces(), shapes, options)
 
+    def run_piece(self, step: Step, launches: Sequence[Launch]) -> None:
+        """TensorRT would wait for the GPU on the default stream, and the host's layers must stay on theirs."""
+        caller = torch.cuda.current_stream(self.device)
+        with self.workspace.lock, self.workspace.own_stream(caller):
+            for launch in launches:
+                self._lanes.run(step, launch)
+
+    def attend(self, host: HostAttention | None, heads: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return attend_fastest(self.choices, DirectStopwatch(self.workspace), host, heads, q, k, v)
+
     def _shared_pieces(self) -> TensorRtPieces:
         if self._pieces is None:
             self._pieces = TensorRtPieces(self.device, partial(_context, self.loader, self.plans))
@@ -70,9 +84,11 @@ class TensorRtRunner:
 
     def release(self) -> None:
         self.workspace.release()
+        self._lanes.end_pass()
 
     def __del__(self) -> None:
         self._pieces = None  # The contexts go before their plans, and those before the loader.
+        vars(self).pop("_lanes", None)
         self.plans.clear()
 
 

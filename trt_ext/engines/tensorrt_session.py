@@ -185,3 +185,10 @@ class GraphStopwatch:
 
     def is_reliable(self) -> bool:
         return not memory.may_spill(self._workspace.device)
+
+
+class DirectStopwatch(GraphStopwatch):
+    """For kernels that run outside any CUDA graph."""
+
+    def record(self, work: Callable[[], object]) -> Callable[[], object]:
+        return work

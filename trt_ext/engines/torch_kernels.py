@@ -43,10 +43,8 @@ def candidates(kernel: str, options: KernelOptions, device: torch.device, shape:
     if options.tensorrt_only:
         return {}
     if kind == ATTENTION:
-        attends: dict[str, Attend] = {name: partial(_by_head, function) for name, function in _SDPA.items()}
         # Sage rounds to 8 bits, so the host's is never precise.
-        if options.attention and options.attention.attend and not options.precise and _graphs_have_pools():
-            attends[options.attention.name] = options.attention.attend
+        attends = attentions(options.attention if not options.precise and _graphs_have_pools() else None)
         return {name: partial(_attention, attend, int(words[0])) for name, attend in attends.items()}
     if kind == PRODUCT:
         return _products(options)
@@ -59,6 +57,11 @@ def candidates(kernel: str, options: KernelOptions, device: torch.device, shape:
         return {}
     norm = GroupNorm(ours, int(words[0]), float(words[1]), words[2] == "1", float(words[3]))
     return {"ours, by strips": norm.by_strips, "ours, by groups": norm.by_groups}
+
+
+def attentions(host: HostAttention | None) -> dict[str, Attend]:
+    attends: dict[str, Attend] = {name: partial(by_head, function) for name, function in _SDPA.items()}
+    return attends | ({host.name: host.attend} if host and host.attend else {})
 
 
 def tensorrt_competes(kernel: str, options: KernelOptions) -> bool:
@@ -116,7 +119,7 @@ _SDPA: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def _by_head(function: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
+def by_head(function: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
     return function(*(x.unflatten(2, (heads, -1)).transpose(1, 2) for x in (q, k, v))).transpose(1, 2).flatten(2)
 
 

@@ -14,6 +14,8 @@ import numpy as np
 # group norm's with its groups, epsilon, whether a SiLU follows, and its scale.
 KERNELS = ("attention", "convolution", "product", "fp8-product", "group-norm")
 ATTENTION, CONVOLUTION, PRODUCT, FP8_PRODUCT, GROUP_NORM = KERNELS
+# The axis of a piece that treats every token alike, with its least, usual and greatest size. More take several runs.
+RUN, RUN_SIZES = "run", (1, 4096, 32768)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,12 @@ from .nodes import Dim, Graph, Node
 _OPSET = 21
 _IR_VERSION = 10
 _FLOAT8E4M3FN = 17  # onnx 1.12 has no name for it
-_ELEMENT_TYPES = {"float16": TensorProto.FLOAT16, "float32": TensorProto.FLOAT, "float8_e4m3fn": _FLOAT8E4M3FN}
+_ELEMENT_TYPES = {
+    "float16": TensorProto.FLOAT16,
+    "bfloat16": TensorProto.BFLOAT16,
+    "float32": TensorProto.FLOAT,
+    "float8_e4m3fn": _FLOAT8E4M3FN,
+}
 
 
 def to_model(graph: Graph, stored: Sequence[TensorProto] = ()) -> onnx.ModelProto:

@@ -18,12 +18,15 @@ from torch.nn import Module
 from ..engines.torch_kernels import HostAttention
 from ..models.table import Model
 from ..swap.additions import Additions
+from ..swap.blocks.translator import BlockTranslator, Linear
 from ..swap.call import leaves
 from ..swap.network import Derivation, Network
 from ..swap.reasons import Reason, Why, using
+from ..swap.translator import Translator
 from ..swap.trust import Owner, Trust, author_of, file_of
 from ..swap.watch import Rules
 from . import forge_patches
+from .forge_linears import linear_of
 from .ldm import (
     TOKEN_MERGING,
     Adapter,
@@ -108,6 +111,8 @@ def _effective(layer: Any, leaf: str) -> Tensor:
 
 
 class Forge(Adapter):
+    runs_transformers = "backend" in sys.modules  # reForge's are built otherwise.
+
     def __init__(self, root: Path, extensions: Path) -> None:
         trust = Trust([root / folder for folder in _OWN_CODE], extensions)
         self._built_in = Trust([root / folder for folder in (*_OWN_CODE, "extensions-builtin")])
@@ -134,7 +139,9 @@ class Forge(Adapter):
         name = getattr(function, "__name__", "unknown attention")
         return HostAttention(name, function if any(word in name for word in ("sage", "flash", "xformers")) else None)
 
-    def translator(self, denoiser: Module, model: Model) -> DenoiserTranslator:
+    def translator(self, denoiser: Module, model: Model) -> Translator:
+        if model.family:
+            return _Blocks(denoiser, model, Rules(self.rules.trust, derivation=_derivation), self.attention())
         return _Translator(denoiser, model, self.rules, self._built_in)
 
 
@@ -200,12 +207,34 @@ class _Translator(DenoiserTranslator):
 
 class _Parts(UNetParts):
     def is_idle(self, name: str, value: Any, names: Collection[str]) -> bool:
-        """A patch in transformer_options acts only in the parts whose code looks it up."""
-        if name != "transformer_options" or not isinstance(value, dict):
-            return super().is_idle(name, value, names)
-        nested = [value.get(kind) or {} for kind in _NESTED]
-        options = {key: each for key, each in value.items() if key not in _DESCRIPTIVE and key not in _NESTED}
-        return not any(first_used({key: each[key] for key in each if key in names}) for each in (options, *nested))
+        return super().is_idle(name, value, names) or _are_idle_options(name, value, names)
+
+
+class _Blocks(BlockTranslator):
+    def __init__(self, module: Module, model: Model, rules: Rules, attention: HostAttention) -> None:
+        super().__init__(module, model, rules)
+        self._attention = attention
+
+    def is_idle(self, name: str, value: Any, names: Collection[str]) -> bool:
+        return super().is_idle(name, value, names) or _are_idle_options(name, value, names)
+
+    def attention(self, block: Module) -> HostAttention:
+        return self._attention
+
+    def linear(self, layer: Module) -> Linear | None:
+        return linear_of(layer)
+
+    def weights_mark(self) -> object:
+        return getattr(sd_models.model_data.sd_model, "current_lora_hash", None)
+
+
+def _are_idle_options(name: str, value: Any, names: Collection[str]) -> bool:
+    """A patch in transformer_options acts only in the parts whose code looks it up."""
+    if name != "transformer_options" or not isinstance(value, dict):
+        return False
+    nested = [value.get(kind) or {} for kind in _NESTED]
+    options = {key: each for key, each in value.items() if key not in _DESCRIPTIVE and key not in _NESTED}
+    return not any(first_used({key: each[key] for key in each if key in names}) for each in (options, *nested))
 
 
 def _patcher() -> Any:

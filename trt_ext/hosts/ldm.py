@@ -18,10 +18,10 @@ from ..swap.additions import Additions
 from ..swap.call import SAMPLE, TIMESTEPS, Call, Inputs, denoiser_inputs, leaves
 from ..swap.network import Network
 from ..swap.reasons import Reason, Refused, unusable
-from ..swap.translator import Arguments, Change, Forward, Run, Translator
+from ..swap.translator import Arguments, Change, Forward, Run, Translator, parameters_of
 from ..swap.watch import Rules
 from .hints import Hints
-from .parts import Given, UNetParts, parameters_of
+from .parts import Given, UNetParts
 
 TOKEN_MERGING = "Token merging"
 _DENOISER_ARGUMENTS = ("x", "timesteps", "context", "y", "control", "transformer_options")
@@ -32,6 +32,7 @@ class Adapter(ABC):
     """Finds a WebUI's networks, and gives a translator for each."""
 
     rules: Rules
+    runs_transformers = False
 
     @abstractmethod
     def denoiser(self) -> Module | None:
@@ -46,7 +47,7 @@ class Adapter(ABC):
         """The attention back end that PyTorch would use."""
 
     @abstractmethod
-    def translator(self, denoiser: Module, model: Model) -> DenoiserTranslator:
+    def translator(self, denoiser: Module, model: Model) -> Translator:
         """For the pass that is starting."""
 
     def vae_half(self, network: str) -> Module | None:
@@ -61,10 +62,6 @@ class DenoiserTranslator(Translator):
         super().__init__(module, model, rules)
         self.parts = UNetParts(rules, denoiser_arguments)
         self._marks: list[object] = []  # the last call's, once there has been one
-
-    def controlnets(self) -> list[ControlNetTranslator]:
-        """Those of this pass. It is asked before the denoiser is hooked."""
-        return []
 
     def obstacle(self, extras: Given) -> Reason | None:
         """What the engine would ignore in the host's state, or in a call's arguments beyond its tensors."""

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Collection
-from functools import lru_cache
 from typing import Any
 
 from torch import Tensor
@@ -12,7 +10,7 @@ from torch import Tensor
 from ..models.parts import Operands, Part
 from ..swap.call import PROMPT, SAMPLE, Inputs
 from ..swap.reasons import unusable
-from ..swap.translator import Arguments, Forward, PartCall, PartTranslator
+from ..swap.translator import Arguments, Forward, PartCall, PartTranslator, parameters_of
 from ..swap.watch import Rules
 
 _PROMPTS = ("context", "encoder_hidden_states")
@@ -67,13 +65,6 @@ class UNetParts(PartTranslator):
             return result if isinstance(result, Tensor) else result[0]
 
         return PartCall(Operands(x, condition, _size(_first(given, _SIZES))), on_pytorch, self.wrap(module, given))
-
-
-@lru_cache(maxsize=64)
-def parameters_of(forward: Forward) -> list[str]:
-    """The names of those that can be given by position, less `self`."""
-    parameters = list(inspect.signature(forward).parameters.values())[1:]
-    return [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
 
 
 def _first(given: Given, names: Collection[str]) -> Any:

@@ -109,7 +109,18 @@ class Upscaler(_Described):
     features: Features = Features()  # noqa: RUF009
 
 
-Design = Architecture | Vae | Upscaler
+@dataclass(frozen=True)
+class Dit(_Described):
+    """A diffusion transformer. Its engine holds no product, so its depth and its prompt make no difference."""
+
+    network: str  # the family
+    width: int
+    hidden: int  # the channels within an MLP
+    is_diffusers: bool = False  # It has Q, K and V as products of their own, where a WebUI may have one for all.
+    features: Features = Features()  # noqa: RUF009
+
+
+Design = Architecture | Vae | Upscaler | Dit
 AnyDesign = TypeVar("AnyDesign", bound=Design)
 
 

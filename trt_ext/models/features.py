@@ -35,6 +35,7 @@ class Features:
     freeu: tuple[int, ...] = ()  # the output blocks before which it acts
     perturbed: tuple[str, ...] = ()  # the transformer blocks in which perturbed-attention guidance acts
     fp8: bool = False  # see `fp8.py`
+    bf16: bool = False  # The host computes in it, and not in fp16. Only a transformer's engine can.
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Features:

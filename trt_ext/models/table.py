@@ -10,6 +10,10 @@ from typing import Any, NamedTuple
 from ..graph.nodes import Graph
 from . import controlnet, upscaler, vae
 from .architecture import Design
+from .dit.anima import ANIMA
+from .dit.family import Family
+from .dit.flux import FLUX
+from .dit.z_image import Z_IMAGE
 from .interface import Interface, Writer, interface
 from .live import Aside, Expected, Live
 from .parts import Part
@@ -60,6 +64,7 @@ class Model:
     has_fp8: bool = False
     deep_features_join: Callable[[Any], str] | None = None  # for step caching; see `engines/shallow.py`
     division: Division | None = None
+    family: Family | None = None  # of a diffusion transformer, which only ever runs block by block
 
 
 def _map_axes(unit: int) -> dict[str, Axis]:
@@ -132,12 +137,37 @@ UPSCALER = Model(
     compares_pixels=True,
     before=upscaler.unshuffled,
 )
-MODELS = {model.name: model for model in (UNET, CONTROLNET, VAE_DECODER, VAE_ENCODER, UPSCALER)}
+
+
+def _transformer(family: Family) -> Model:
+    return Model(
+        name=family.name,
+        title=family.title,
+        reason="MODIFIED",
+        recognise=family.recognise,
+        graph=family.graph,
+        axes={},
+        layers=(*_BLOCK_LAYERS, "GELU", "RMSNorm"),
+        expected=lambda live, modules: (),
+        precisions=("bfloat16", "float16"),
+        is_sampled=True,
+        has_fp8=True,
+        family=family,
+    )
+
+
+FAMILIES = (ANIMA, FLUX, Z_IMAGE)
+TRANSFORMERS = {family.name: _transformer(family) for family in FAMILIES}
+MODELS = {model.name: model for model in (UNET, CONTROLNET, VAE_DECODER, VAE_ENCODER, UPSCALER)} | TRANSFORMERS
 
 
 def denoiser_for(module: object) -> Model | None:
     """The row for a WebUI's denoiser, or None for a family that we leave alone. It reads no weight."""
-    return UNET if hasattr(module, "input_blocks") else None
+    return UNET if hasattr(module, "input_blocks") else transformer_for(module)
+
+
+def transformer_for(module: object) -> Model | None:
+    return next((TRANSFORMERS[family.name] for family in FAMILIES if family.claims(module)), None)
 
 
 def graph_of(design: Design, dtype: str) -> Graph:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -14,17 +14,34 @@ from .call import Call, is_finite, tensors_in
 from .faults import OUT_OF_MEMORY
 from .outcome import Need, Outcome, Partly
 from .part_runner import PartRunner
-from .parts import Parts
-from .reasons import Reason, Why
+from .parts import Parts, PartWatch
+from .reasons import Reason, Why, unusable
 from .state import Division, PassState
 from .swap import Swap
-from .translator import Arguments, Translator
+from .translator import Arguments, Forward, PartTranslator, Translator
 from .walk import Walk
 from .watch import Watch
 
 # For any other reason, or once the card has really run out of memory, the parts would fare no better than the whole.
 _HELPED = (Why.MODIFIED, Why.FEATURE, Why.CHANGING, Why.NO_GPU, Why.NO_MEMORY, Why.NO_FEATURE_ENGINE, Why.CONTROLNET)
 _FAILURES = (Why.FAILED, Why.NO_MEMORY, Why.NOT_FINITE)  # These are told in place of the reason for going by parts.
+
+
+class _PartWalk(Walk[PartWatch]):
+    def __init__(self, outline: Call, parts: Parts, translator: PartTranslator, runner: PartRunner) -> None:
+        super().__init__(translator.rules, runner.engine, outline.device)
+        self._outline, self._parts, self._translator, self._runner = outline, parts, translator, runner
+
+    def _within(self, watch: PartWatch) -> Iterable[PartWatch]:
+        return (self._parts.watches[part.key] for part in watch.part.inner)
+
+    def _on_engine(self, watch: PartWatch, forward: Forward, arguments: Arguments) -> Any:
+        self._translator.prepare(watch.part, watch.module)
+        network = watch.look()
+        given = self._translator.call(watch.part, watch.module, forward, arguments, watch.names)
+        if not self._outline.computes_like(given.operands.x):
+            raise unusable("a part that computes in another type or on another device")
+        return given.wrap(self._runner.run(watch.part, network, given, watch.look))
 
 
 class ByParts(NamedTuple):
@@ -79,8 +96,8 @@ class ByParts(NamedTuple):
     ) -> Any:
         division, checks_before = self.state.division, runner.done.count
         assert division and division.parts and self.translator.parts
-        walk = Walk(outline, division.parts, self.translator.parts, runner)
-        result = walk.through(forward)
+        walk = _PartWalk(outline, division.parts, self.translator.parts, runner)
+        result = walk.through([division.parts.watches[part.key] for part in division.parts.outer], forward)
         outcome = outcomes[-1]._replace(checks=outcomes[-1].checks + (runner.done.count > checks_before))
         if walk.failure:
             division.failure = walk.failure
@@ -94,8 +111,7 @@ class ByParts(NamedTuple):
         if not walk.ran:
             outcomes[-1] = outcome._replace(ran=reason)
             return result
-        shares = _shares(outline.design, outline.shape)
-        percent = min(max(round(100 * sum(map(shares.__getitem__, walk.ran))), 1), 99)
+        percent = walk.percent(_shares(outline.design, outline.shape))
         wants_fp8 = self.state.options.fp8 and outline.model.has_fp8
         without_fp8 = outcome.without_fp8 or (refusal if wants_fp8 else None)
         outcomes[-1] = outcome._replace(ran=Partly(runner.entry, percent, reason), without_fp8=without_fp8)

@@ -13,15 +13,21 @@ from .translator import Arguments, Forward
 
 # diffusers' model offloading wraps `forward` in a step that brings the weights in, and calls the second of these.
 _SLOTS = ("forward", "_old_forward")
+_LINKS = ("forward", "original_forward")  # What one of diffusers' hooks calls. One that brings a forward has both.
 
 
 class Hook:
-    def __init__(self, module: Module, handler: Callable[[Forward, Arguments], Any], owner: Any) -> None:
+    def __init__(
+        self, module: Module, handler: Callable[[Forward, Arguments], Any], owner: Any, innermost: bool = False
+    ) -> None:
+        """With `innermost` it also sits within diffusers' own hooks, such as those that offload or cache."""
         self.owner, self._module = owner, module
         self._handler: Callable[[Forward, Arguments], Any] | None = handler
-        slot = _SLOTS[hasattr(module, "_hf_hook") and "_old_forward" in vars(module)]
-        self._replaced: Forward | None = vars(module).get(slot)
-        vars(module)[slot] = self
+        self._holder, slot = vars(module), _SLOTS[hasattr(module, "_hf_hook") and "_old_forward" in vars(module)]
+        if innermost and (links := getattr(vars(module).get("_diffusers_hook"), "_fn_refs", None)):
+            self._holder, slot = vars(links[0]), _LINKS[links[0].original_forward is not None]
+        self._replaced: Forward | None = self._holder.get(slot)
+        self._holder[slot] = self
         self._reached_through: object = self
 
     @property
@@ -43,8 +49,8 @@ class Hook:
 
     def remove(self) -> None:
         self._handler = self.owner = None  # where someone has wrapped the hook since, it passes their calls on
-        attributes = vars(self._module)
-        for slot in _SLOTS:
+        attributes = self._holder
+        for slot in {*_SLOTS, *_LINKS}:
             if attributes.get(slot) is self:
                 if self._replaced or slot != "forward":
                     attributes[slot] = self.__wrapped__

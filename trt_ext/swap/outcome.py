@@ -75,15 +75,12 @@ class Record:
 
     outcomes: Outcomes = field(default_factory=Counter)
     control_outcomes: Outcomes = field(default_factory=Counter)  # of the networks that steer the denoiser
+    used_fp8: bool = False
     cached_calls: int = 0
     checks: int = 0
     needs: Counter[Need] = field(default_factory=Counter)  # the calls that an engine could take
     uncovered: dict[Need, Reason] = field(default_factory=dict)  # those of them that a build on request would help
     without_fp8: list[Reason] = field(default_factory=list)
-
-    @property
-    def used_fp8(self) -> bool:
-        return any(isinstance(outcome, Entry) and outcome.features.fp8 for outcome in self.outcomes)
 
     @property
     def was_wholly_on_engines(self) -> bool:
@@ -98,6 +95,7 @@ class Record:
         if (entry := engine_of(outcome.ran)) and outcome.ran not in outcomes:
             entry.mark_used()
         outcomes[outcome.ran] += 1
+        self.used_fp8 |= bool(entry and entry.features.fp8 and not outcome.without_fp8)
         self.cached_calls += outcome.is_cached
         self.checks += outcome.checks
         if outcome.without_fp8 and outcome.without_fp8 not in self.without_fp8:

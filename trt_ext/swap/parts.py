@@ -25,7 +25,7 @@ class PartWatch(Watch):
 
     def __init__(self, part: Part, module: Module, design: Design, model: Model, rules: Rules) -> None:
         super().__init__(module, replace(model, tolerance=model.tolerance * _SHARE_OF_TOLERANCE), rules, part.module)
-        self.part, self.module, self.design = part, module, design
+        self.part, self.key, self.module, self.design = part, part.key, module, design
 
     def _recognise(self) -> Live[Any]:
         assert self._model.division

@@ -13,6 +13,8 @@ import torch
 from torch.nn import Module
 
 from ..engines.toolchain import REFERENCE
+from .blocks.calls import ByBlocks
+from .blocks.translator import BlockTranslator
 from .by_parts import ByParts
 from .call import Call, Result, needs_gradients
 from .deep_features import DeepFeatures
@@ -39,7 +41,7 @@ class _Attachment:
     ledger: Ledger
     state: PassState
     hook: Hook
-    by_parts: ByParts
+    by_parts: ByParts | ByBlocks
 
 
 class Pass:
@@ -79,11 +81,14 @@ class Pass:
         module, watch = translator.module, watch or translator.new_watch()
         weights = Weights(watch, on_gpu=swap.runner != REFERENCE)
         state = PassState(options, weights, DeepFeatures(options.caching), self._failed_builds)
+        by_parts = (
+            ByBlocks(translator, swap, state, watch)
+            if isinstance(translator, BlockTranslator)
+            else ByParts(translator, swap, state, watch)
+        )
         with self._lock:
             hook = Hook(module, partial(self._handle, module), owner=self)
-            self._attached[module] = _Attachment(
-                translator, swap, ledger, state, hook, ByParts(translator, swap, state, watch)
-            )
+            self._attached[module] = _Attachment(translator, swap, ledger, state, hook, by_parts)
 
     def detach(self, *modules: Module) -> None:
         """Unhooks these modules, or else all, and frees what was held for them."""
@@ -152,7 +157,8 @@ class Pass:
                 outcomes.append(Outcome(unusable("gradients to compute").reason))
                 return forward(*arguments.args, **arguments.kwargs)
             try:
-                return self._translate(attachment, forward, arguments, outcomes)
+                if isinstance(attachment.by_parts, ByParts):
+                    return self._translate(attachment, forward, arguments, outcomes)
             except Refused as refusal:
                 outcomes.append(Outcome(refusal.reason))
             return self._by_parts(attachment, arguments, translator.repeatable(forward, arguments), outcomes)

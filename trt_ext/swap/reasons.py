@@ -9,13 +9,13 @@ from typing import NamedTuple
 class Why(Enum):
     """Whole sentences without values, so that they can be translated. The values go into `Reason.detail`."""
 
-    UNSUPPORTED = "This model is not a Stable Diffusion UNet that TensorRT can run."
+    UNSUPPORTED = "TensorRT has no engine for this kind of model."
     UNAVAILABLE = "TensorRT cannot be used on this machine."
     MODIFIED = "Something has changed the model in a way that the engine would ignore."
     FEATURE = "This call uses a feature that the engine would ignore."
     CHANGING = "The model's weights keep changing between calls, as with a LoRA for each region."
     NO_GPU = "The model's weights are not all on the GPU."
-    PRECISION = "The UNet does not compute in fp16, as the engines do."
+    PRECISION = "The model computes in a precision that its engines lack."
     NO_MEMORY = "There is not enough free VRAM for the engine."
     NO_ENGINE = "There is no engine for this model yet."
     NO_FEATURE_ENGINE = "There is no engine for these features yet."
@@ -28,6 +28,7 @@ class Why(Enum):
     NOT_FINITE = "The engine's result was not finite, so PyTorch did that step again."
     BYPASSED = "The calls no longer reach the engine."
     NO_FP8 = "FP8 needs an RTX 40 card or a later one."
+    NO_FP8_WEIGHTS = "FP8 cannot be used with weights that are stored like these, or with this kind of LoRA."
     UNCALIBRATED = "FP8 could not be calibrated on this model."
     CONTROLNET = "The ControlNet model is not one that the engine can run as it is."
     VAE = "The VAE is not one that the engine can run as it is."

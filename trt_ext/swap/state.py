@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from .deep_features import DeepFeatures
 from .outcome import Need
@@ -29,7 +30,7 @@ class Options(NamedTuple):
 class Division:
     """What a pass knows of a network that it runs block by block."""
 
-    parts: Parts | None  # None for a network of an unknown kind
+    parts: Parts | None  # None for a transformer, and for a network of an unknown kind
     mark: object  # the host's, for the weights that `checkpoint` tells from others
     checkpoint: str | None = None
     is_precise: bool = False  # The whole network needs kernels that accumulate in fp32 for these weights.
@@ -52,6 +53,8 @@ class PassState:
     deep: DeepFeatures
     builds: dict[Need, Reason | None] = field(default_factory=dict)  # those not to wait for, with why they failed
     division: Division | None = None  # It is found at the pass's first call that runs block by block.
+    # The largest value in each of a transformer's weights that runs in FP8, with what tells that weight from others.
+    largest: dict[object, Tensor] = field(default_factory=dict)
     _is_tight: bool | None = None
 
     def is_tight_on(self, device: torch.device) -> bool:
@@ -64,4 +67,5 @@ class PassState:
         """Frees the copies of weights, and this thread's deep features."""
         self.weights.release()
         self.deep.clear()
+        self.largest.clear()
         self._is_tight = None

@@ -10,6 +10,7 @@ import torch
 
 from ..engines import memory
 from ..engines.cache import EngineCache, Entry
+from ..engines.loaded import LoadedEngine
 from ..engines.profile import Shape
 from ..engines.toolchain import REFERENCE, Toolchain
 from ..engines.torch_kernels import HostAttention, KernelOptions
@@ -38,6 +39,15 @@ _TEMPORARY = (Why.FAILED, Why.NO_MEMORY, Why.UNCHECKED, Why.SLOWER)  # such trou
 class Answer(NamedTuple):
     result: Result | None  # None where the host must make the call
     outcome: Outcome
+
+
+class Loan(NamedTuple):
+    """An engine for one call that runs block by block."""
+
+    entry: Entry
+    engine: LoadedEngine
+    done: Comparisons
+    insists: bool  # The engine runs even where it is slower.
 
 
 class _Case(NamedTuple):
@@ -107,12 +117,30 @@ class Swap:
         return Answer(result, outcome._replace(needs=needs, without_fp8=without_fp8, checks=checks))
 
     def part_runner(self, outline: Call, state: PassState) -> tuple[PartRunner | Reason | None, Need | None]:
-        """What runs a call's parts, or why nothing can, with the engine that they need.
+        """What runs a UNet's parts. The rest is as for `lend`."""
+        division = state.division
+        assert division and division.parts
+        loan, need = self.lend(outline, state)
+        if not isinstance(loan, Loan):
+            return loan, need
+        try:
+            if division.checkpoint is None:
+                division.checkpoint = digest(division.parts.weights())
+                division.is_precise = division.checkpoint in verdicts.needing_precision(loan.entry)
+        except FAULTS as fault:
+            division.failure = reason_for(fault, outline.device)
+            return division.failure, need
+        kernels, known = self._kernels(state, division.is_precise), (loan.done, division.checkpoint, division.addresses)
+        is_tight = state.is_tight_on(outline.device)
+        return PartRunner(loan.entry, loan.engine, kernels, *known, is_tight, loan.insists), need
+
+    def lend(self, outline: Call, state: PassState) -> tuple[Loan | Reason | None, Need | None]:
+        """The engine for running a call block by block, or why there is none, with the engine that is needed.
 
         The first is None where the pass waits for that engine.
         """
         division = state.division
-        assert division and division.parts
+        assert division
         if reason := self._obstacle(outline):
             return reason, None
         need, device = Need(outline.design, self._toolchain, outline.shape), outline.device
@@ -125,15 +153,10 @@ class Swap:
                 return reason, need
             self._by_parts.add(entry)
             engine = self._execution.engine(entry, device)
-            if division.checkpoint is None:
-                division.checkpoint = digest(division.parts.weights())
-                division.is_precise = division.checkpoint in verdicts.needing_precision(entry)
         except FAULTS as fault:
             division.failure = reason_for(fault, device)
             return division.failure, need
-        kernels, insists = self._kernels(state, division.is_precise), state.options.insist or self.runner == REFERENCE
-        known = self._comparisons, division.checkpoint, division.addresses
-        return PartRunner(entry, engine, kernels, *known, state.is_tight_on(device), insists), need
+        return Loan(entry, engine, self._comparisons, state.options.insist or self.runner == REFERENCE), need
 
     def note_failure(self, entry: Entry, reason: Reason, device: torch.device) -> None:
         """After one of its parts has failed. The memory that was taken for the engine goes to PyTorch."""

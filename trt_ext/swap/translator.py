@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from enum import Enum, auto
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -25,6 +27,13 @@ class Arguments(NamedTuple):
 
     def by_name(self, positional: Iterable[str]) -> dict[str, Any]:
         return dict(zip(positional, self.args, strict=False), **self.kwargs)
+
+
+@lru_cache(maxsize=64)
+def parameters_of(forward: Forward) -> list[str]:
+    """The names of those that can be given by position, less `self`."""
+    parameters = list(inspect.signature(forward).parameters.values())[1:]
+    return [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
 
 
 class Change(Enum):
@@ -70,6 +79,10 @@ class Translator(ABC):
 
     def new_watch(self) -> Watch:
         return Watch(self.module, self.model, self.rules)
+
+    def controlnets(self) -> Sequence[Translator]:
+        """Those that steer a WebUI's denoiser in this pass. It is asked before the denoiser is hooked."""
+        return []
 
     def knows_forward(self, forward: Forward) -> bool:
         """Whether `call` can work through this forward of the module's."""

@@ -15,7 +15,7 @@ from ..engines.cache import EngineCache
 from ..engines.toolchain import chosen_runner
 from ..engines.torch_kernels import HostAttention
 from ..hosts.pictures import PictureTranslator
-from ..models.table import MODELS, UNET, Model, denoiser_for
+from ..models.table import MODELS, TRANSFORMERS, UNET, Model, denoiser_for
 from ..swap.outcome import Ledger, Need, Outcome, Record
 from ..swap.passes import Pass
 from ..swap.reasons import Reason, Why
@@ -63,7 +63,7 @@ class Controller:
     @property
     def calls(self) -> Counter[str]:
         """The denoiser's since the start, by an engine's id or "pytorch"."""
-        return self._ledger.calls
+        return sum((self._ledgers[model].calls for model in (UNET, *TRANSFORMERS.values())), Counter())
 
     @contextmanager
     def sampling(self, preparation: str, caching: StepCaching, fp8: bool) -> Iterator[Record]:

@@ -15,14 +15,17 @@ import numpy as np
 from ..engines.archive import EngineFile
 from ..engines.cache import Entry, Weights
 from ..engines.profile import LIMITS, Profile
-from ..engines.toolchain import Toolchain
+from ..engines.toolchain import REFERENCE, Toolchain
 from ..engines.unlisted import Unlisted, unlisted
 from ..errors import CacheError, LoadError, ModelError, ProfileError
-from ..models.architecture import Architecture, with_features
+from ..models.architecture import Architecture, Dit, with_features
+from ..models.dit.files import transformer_in
 from ..models.features import Features, purpose
+from ..models.table import FAMILIES
 from ..models.unet.checkpoint import open_checkpoint
 from ..models.unet.export import export_onnx
 from ..models.unet.recognise import family
+from ..runtime.gpu import gpu
 from ..swap import verdicts
 from ..swap.fp8 import refusal
 from ..swap.outcome import Need
@@ -36,14 +39,15 @@ from .refusals import Refusal, Refused
 from .schemas import BuildInfo, Builds, CheckpointInfo, EngineInfo, Engines, Speed, UnreadableEngine
 
 _MOST_QUEUED = 100
+_AMPERE = (8, 0)
 
 
 @dataclass(frozen=True)
 class Known:
     """What a checkpoint's file holds. It does not keep the file open, which would lock it on Windows."""
 
-    architecture: Architecture
-    parameters: int
+    architecture: Architecture | Dit
+    parameters: int = 0  # those that a baked engine would hold
     fingerprints: dict[str, str] = field(default_factory=dict)  # by dtype; each costs a reading of all weights
 
     def is_served_by(self, entry: Entry) -> bool:
@@ -102,12 +106,7 @@ class Library:
         path, stamp = checkpoint.path, _stamp(checkpoint.path)
         if path not in self._known or self._known[path][0] != stamp:
             try:
-                opened = open_checkpoint(path)
-                trims = self.controller.adapter.rules.trims_after_conv
-                self._known[path] = (
-                    stamp,
-                    Known(replace(opened.architecture, trims_after_conv=trims), opened.parameters),
-                )
+                self._known[path] = stamp, self._read(path)
             except ModelError as error:
                 self._known[path] = stamp, str(error).removeprefix(f"{path}: ")
         if isinstance(known := self._known[path][1], str):
@@ -133,12 +132,13 @@ class Library:
             known, entries = self.known(checkpoint), self.serving(checkpoint)
         except ModelError as error:
             return CheckpointInfo(id=checkpoint.id, name=checkpoint.name, unsupported=str(error))
+        presets = [] if isinstance(known.architecture, Dit) else units.presets(family(known.architecture))
         return CheckpointInfo(
             id=checkpoint.id,
             name=checkpoint.name,
             family=family(known.architecture),
             engines=[entry.id for entry in entries],
-            presets=[units.to_ranges(profile) for profile in units.presets(family(known.architecture))],
+            presets=[units.to_ranges(profile) for profile in presets],
             baked_bytes=self._baked_bytes(known),
         )
 
@@ -169,6 +169,10 @@ class Library:
                 raise Refused(Refusal.BAKED_FP8)
             self.require_fp8()
         known, toolchain, device = self.known(checkpoint), self.toolchain(), self._host.device_index()
+        if isinstance(known.architecture, Dit) and not old:
+            if baked or profile:
+                raise Refused(Refusal.ONE_ENGINE)
+            features = replace(features, bf16=self._prefers_bf16())
         profile = profile or Profile.default(family(known.architecture))
         # Under the host's name for it: the queue tells bakes apart by name, and two folders may hold one file name.
         bake = replace(Weights.of(open_checkpoint(checkpoint.path)), name=checkpoint.name) if baked else None
@@ -210,10 +214,31 @@ class Library:
             self._cache.remove(engine_id)
         return chosen
 
+    def exportable(self, checkpoint: Listed) -> Architecture:
+        if isinstance(architecture := self.known(checkpoint).architecture, Dit):
+            raise Refused(Refusal.ONE_ENGINE)
+        return architecture
+
     def export(self, checkpoint: Listed, progress: Callable[[float], None]) -> list[Path]:
-        opened = replace(open_checkpoint(checkpoint.path), architecture=self.known(checkpoint).architecture)
+        opened = replace(open_checkpoint(checkpoint.path), architecture=self.exportable(checkpoint))
         folder = self._cache.export_folder(checkpoint.path.stem, checkpoint.id)
         return export_onnx(opened, folder / "unet.onnx", "float16", progress)
+
+    def _read(self, path: Path) -> Known:
+        """A WebUI gives a transformer its own layout, whatever that of the file."""
+        adapter = self.controller.adapter
+        try:
+            opened = open_checkpoint(path)
+        except ModelError:
+            if not (adapter.runs_transformers and (found := transformer_in(path, FAMILIES))):
+                raise
+            return Known(replace(found.design, is_diffusers=False))
+        return Known(replace(opened.architecture, trims_after_conv=adapter.rules.trims_after_conv), opened.parameters)
+
+    def _prefers_bf16(self) -> bool:
+        """The Forges run a transformer in it on the cards that have it. Where one does not, a job brings its engine."""
+        card = gpu(self._host.device_index())
+        return self.controller.runner != REFERENCE and (card is None or card.capability >= _AMPERE)
 
     def _budget(self) -> float:
         """Returns the disk budget in bytes."""

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 from ..engines.cache import Entry
+from ..errors import ModelError
 from ..migration.leftovers import ENGINES_FOLDER, Leftovers, read_leftovers
 from ..migration.offers import Offer, make_offers
+from ..models.architecture import Architecture
 from ..models.unet.recognise import family
 from . import units
 from .builds import Build, Urgency
@@ -24,9 +28,14 @@ class Migration:
         self._offers, self._unmatched = make_offers(
             self._found.engines,
             host.checkpoints(),
-            lambda path: library.known(Listed(path.name, path)).architecture,
+            self._unet_in,
             library.controller.adapter.rules.trims_after_conv,
         )
+
+    def _unet_in(self, path: Path) -> Architecture:
+        if not isinstance(design := self._library.known(Listed(path.name, path)).architecture, Architecture):
+            raise ModelError(f"{path} has no UNet.")
+        return design
 
     def info(self) -> MigrationInfo:
         offers = [

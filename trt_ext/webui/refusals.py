@@ -32,6 +32,7 @@ class Refusal(Enum):
     OVERRIDDEN = 409, "The running job overrides this setting, and would undo the change. Try again when it has ended."
     NO_FP8 = 409, Why.NO_FP8.value
     BAKED_FP8 = 422, "A baked engine cannot use FP8. Leave out one of the two."
+    ONE_ENGINE = 422, "A transformer has one engine for every size. It cannot be given ranges, baked or exported."
     NO_INSTALLING = 403, "This WebUI does not allow installing from the page. Close it and run the command shown."
     NOT_JSON = 415, "Send this request with the header Content-Type: application/json."
 

@@ -92,7 +92,7 @@ class EngineInfo(BaseModel):
     runner: str
     kind: str
     family: str
-    network: str  # "unet", "controlnet", "vae-decoder", "vae-encoder" or "upscaler"
+    network: str  # "unet", "controlnet", "vae-decoder", "vae-encoder", "upscaler", or a transformer's family
     purpose: list[str]  # beyond a plain UNet, such as "ControlNet"
     baked_from: str | None
     ranges: Ranges
@@ -125,7 +125,7 @@ class CheckpointInfo(CheckpointName):
     unsupported: str | None = None
     family: str | None = None
     engines: list[str] = []
-    presets: list[Ranges] = []  # the first is the default
+    presets: list[Ranges] = []  # The first is the default. A transformer has none.
     baked_bytes: int = 0  # about what a baked engine takes on disk, and again in VRAM
 
 

@@ -112,7 +112,7 @@ class Service:
 
     def export(self, checkpoint_id: str | None) -> TaskInfo:
         library, checkpoint = self.library(), catalogue.find(self.host, checkpoint_id)
-        library.known(checkpoint)  # refuses an unsupported one now, not in the background
+        library.exportable(checkpoint)  # refuses an unsupported one now, not in the background
         return self.tasks.start(
             "export", lambda task: task.lines.extend(map(str, library.export(checkpoint, task.progress))), checkpoint.id
         )

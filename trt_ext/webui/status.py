@@ -42,7 +42,10 @@ class Observer:
             return self._foreseen(checkpoint, entries, wants_fp8)
         without_fp8 = [reason for ran in passes for reason in ran.without_fp8 if reason.why not in MENDED_BY_A_BUILD]
         without_fp8 += [reason for need, reason in uncovered if need.architecture.features.fp8]
-        fp8 = _fp8_info(any(engine.features.fp8 for engine in engines), next(iter(without_fp8), None))
+        fp8 = _fp8_info(
+            any(ran.used_fp8 for ran in passes) and any(engine.features.fp8 for engine in engines),
+            next(iter(without_fp8), None),
+        )
         status = Status(state="pytorch", engines=[engine.id for engine in engines], fp8=fp8)
         unsupported = any(reason.why is Why.UNSUPPORTED for reason in reasons)
         if engines:

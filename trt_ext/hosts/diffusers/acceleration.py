@@ -13,7 +13,7 @@ from torch.nn import Module
 from ...engines.cache import EngineCache
 from ...engines.torch_kernels import HostAttention, xformers_attention
 from ...errors import SettingError
-from ...models.table import VAE_DECODER, VAE_ENCODER, Model
+from ...models.table import VAE_DECODER, VAE_ENCODER, Model, transformer_for
 from ...swap.hook import hook_on
 from ...swap.outcome import Ledger, Ran, engine_of, reason_of, share_of
 from ...swap.passes import Pass
@@ -27,6 +27,7 @@ from .builder import build_engine
 from .calls import UNetTranslator
 from .controlnets import ControlNetTranslator
 from .rules import rules_for
+from .transformers import TransformerTranslator
 
 _PREPARING_STEPS = 4  # An img2img pipeline makes only a share of them, which must come to one or more.
 
@@ -95,7 +96,7 @@ class Accelerated:
 
 
 class Acceleration(Accelerated):
-    """It tells of the UNet, and holds the like for the other networks. In a `with`, it is undone at the end."""
+    """It tells of the denoiser, and holds the like for the other networks. In a `with`, it is undone at the end."""
 
     def __init__(
         self,
@@ -131,13 +132,15 @@ class Acceleration(Accelerated):
                 return None
             return accelerated(PictureTranslator(module, model, rules_for([1.0]), is_one_call_a_pass=True))
 
-        unet = UNetTranslator(getattr(pipe, "unet", pipe))
-        super().__init__(unet, owner, swap_for(unet.module), in_use)
+        denoiser = denoiser_of(pipe)
+        model = transformer_for(denoiser)
+        main = TransformerTranslator(denoiser, model) if model else UNetTranslator(denoiser)
+        super().__init__(main, owner, swap_for(denoiser), in_use)
         self._pipe = pipe
         with ExitStack() as undoing:
             undoing.enter_context(owner)
-            attach(self, unet, options._replace(baked=baked, fp8=fp8, caching=caching or StepCaching()))
-            nets = filter(_is_eager, dict.fromkeys(_controlnets(pipe)))
+            attach(self, main, options._replace(baked=baked, fp8=fp8, caching=caching or StepCaching()))
+            nets = filter(_is_eager, dict.fromkeys(() if model else _controlnets(pipe)))
             self.controlnets = [accelerated(ControlNetTranslator(net)) for net in nets]
             self.vae_decoder, self.vae_encoder = half("decoder", VAE_DECODER), half("encoder", VAE_ENCODER)
             if isinstance(decoder := getattr(getattr(pipe, "vae", None), "decoder", None), Module):
@@ -161,7 +164,7 @@ class Acceleration(Accelerated):
         It makes that call, by default with an empty prompt and few steps, and leaves torch's random state as it was.
         """
         if isinstance(self._pipe, Module) and not (args or kwargs):
-            raise SettingError("A bare UNet is prepared with a call's inputs. Give its sample, timestep and prompt.")
+            raise SettingError("A bare network is prepared with a call's inputs. Give its sample, timestep and prompt.")
         if not isinstance(self._pipe, Module):
             has_prompt = args or "prompt_embeds" in kwargs
             kwargs = {"num_inference_steps": _PREPARING_STEPS, **({} if has_prompt else {"prompt": ""}), **kwargs}
@@ -190,6 +193,11 @@ class Acceleration(Accelerated):
         self.undo()
 
 
+def denoiser_of(pipe: Any) -> Any:
+    """A pipeline's UNet or transformer. A bare network is its own."""
+    return next((each for name in ("unet", "transformer") if (each := getattr(pipe, name, None)) is not None), pipe)
+
+
 def is_compiled(network: object) -> bool:
     """Whether its owner chose torch.compile for it, as a wrapper or in place."""
     return hasattr(network, "_orig_mod") or getattr(network, "_compiled_call_impl", None) is not None
@@ -205,7 +213,7 @@ def _controlnets(pipe: Any) -> list[Any]:
 
 
 def _networks(pipe: Any) -> Iterator[object]:
-    yield getattr(pipe, "unet", pipe)
+    yield denoiser_of(pipe)
     yield from _controlnets(pipe)
     yield from (getattr(getattr(pipe, "vae", None), name, None) for name in ("decoder", "encoder"))
 

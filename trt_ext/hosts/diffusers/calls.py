@@ -20,8 +20,8 @@ from ...swap.call import SAMPLE, TIMESTEPS, Call, Inputs, denoiser_inputs
 from ...swap.network import Network
 from ...swap.reasons import unusable
 from ...swap.stamp import Stamp
-from ...swap.translator import Arguments, Change, Forward, Run, Translator
-from ..parts import Given, UNetParts, parameters_of
+from ...swap.translator import Arguments, Change, Forward, Run, Translator, parameters_of
+from ..parts import Given, UNetParts
 from .rules import IMAGE_ATTENTION, PERTURBED_ATTENTION, rules_for, rules_for_parts
 
 _USUAL = ("sample", "timestep", "encoder_hidden_states", "added_cond_kwargs", "return_dict")

@@ -29,7 +29,7 @@ def rules_for(lora_scale: list[float]) -> Rules:
     """`lora_scale` holds the scale that the running call asks for."""
 
     def derivation(layer: Any, leaf: str) -> Derivation | None:
-        if leaf == "weight" and _is_lora(layer) and _unmerged(layer):
+        if leaf == "weight" and is_lora(layer) and unmerged(layer):
             return Derivation(lambda: _merged_weight(layer, lora_scale[0]), (lora_scale, _lora_state(layer)))
         return None
 
@@ -58,8 +58,8 @@ def trust() -> Trust:
 def _objection(module: Module) -> str | None:
     if hooks := getattr(vars(module).get("_diffusers_hook"), "hooks", None):
         return f"diffusers' {next(iter(hooks)).replace('_', ' ')} hook"
-    if _is_lora(module):
-        return _lora_objection(module)
+    if is_lora(module):
+        return lora_objection(module)
     if type(module).__module__.startswith("peft."):
         return f"the class {type(module).__qualname__} from peft"
     if (processor := getattr(module, "processor", None)) is not None:
@@ -71,12 +71,12 @@ def _objection(module: Module) -> str | None:
 
 
 def _part_objection(module: Module) -> str | None:
-    if _is_lora(module) and any(map(_offloading_hook, module.modules())):
+    if is_lora(module) and any(map(_offloading_hook, module.modules())):
         return "an offloaded LoRA"
     processor = getattr(module, "processor", None)
     if processor is not None and type(processor).__name__ not in _PLAIN_ATTENTION:
         return f"the attention processor {type(processor).__name__}"
-    return None if _casting_hook(module) and not _is_lora(module) else _objection(module)
+    return None if casting_hook(module) and not is_lora(module) else _objection(module)
 
 
 def _offloading_hook(module: Module) -> Any:
@@ -86,7 +86,7 @@ def _offloading_hook(module: Module) -> Any:
     return hook if is_known and not hook.place_submodules else None  # type: ignore[union-attr]
 
 
-def _casting_hook(module: Module) -> Any:
+def casting_hook(module: Module) -> Any:
     """The hook of `enable_layerwise_casting`, where that is the module's only one."""
     hooks = list(getattr(vars(module).get("_diffusers_hook"), "hooks", {}).values())
     is_known = [(type(hook).__module__, type(hook).__name__) for hook in hooks] == [_CASTING]
@@ -101,28 +101,28 @@ def _only_fetches(module: Module, name: str, function: Any) -> bool:
     if home == "accelerate.hooks":
         return bool(_offloading_hook(module)) and is_original(module, name, vars(module).get("_old_forward"))
     wrapped = vars(function).get("__wrapped__")
-    return home == "diffusers.hooks.hooks" and bool(_casting_hook(module)) and is_original(module, name, wrapped)
+    return home == "diffusers.hooks.hooks" and bool(casting_hook(module)) and is_original(module, name, wrapped)
 
 
 def _drops(module: Module) -> bool:
     return isinstance(module, torch.nn.Dropout) and bool(module.p) and module.training
 
 
-def _is_lora(module: Module) -> bool:
+def is_lora(module: Module) -> bool:
     return type(module).__module__ == "peft.tuners.lora.layer" and type(module).__name__ in ("Linear", "Conv2d")
 
 
-def _unmerged(layer: Any) -> list[str]:
+def unmerged(layer: Any) -> list[str]:
     """The adapters that the layer adds as it runs."""
     if layer.merged or layer.disable_adapters:
         return []
     return [adapter for adapter in layer.active_adapters if adapter in layer.lora_A]
 
 
-def _lora_objection(layer: Any) -> str | None:
+def lora_objection(layer: Any) -> str | None:
     if layer.merged and layer.disable_adapters:
         return "a fused LoRA that its next run will take out"
-    for adapter in _unmerged(layer):
+    for adapter in unmerged(layer):
         variant = getattr(layer, "lora_variant", {}).get(adapter)
         if variant is not None and not type(variant).__name__.startswith("Dora"):
             return f"a LoRA of the kind {type(variant).__name__}; call fuse_lora()"
@@ -139,14 +139,14 @@ def _lora_state(layer: Any) -> tuple[object, ...]:
     return (
         layer.scaling,
         layer.active_adapters,
-        *(group[name] for group in groups for name in _unmerged(layer) if name in group),
+        *(group[name] for group in groups for name in unmerged(layer) if name in group),
     )
 
 
 def _merged_weight(layer: Any, scale: float) -> Tensor:
     weight = base = layer.base_layer.weight.float()
     row_norms = partial(torch.linalg.vector_norm, dim=tuple(range(1, base.ndim)), keepdim=True)
-    for adapter in _unmerged(layer):
+    for adapter in unmerged(layer):
         delta = scale * layer.get_delta_weight(adapter).float()
         weight = weight + delta
         if adapter in layer.lora_magnitude_vector:  # DoRA, which peft norms by the base weight and this adapter alone

@@ -8,7 +8,7 @@ from itertools import count, takewhile
 from typing import NamedTuple
 
 from ...errors import ModelError
-from ..architecture import Architecture, Block, Design, Layer
+from ..architecture import Architecture, Block, Design, Dit, Layer
 from ..controlnet import controlnet_graph
 from ..interface import Interface, interface
 from .graph import unet_graph
@@ -44,6 +44,8 @@ class Settings:
 
 
 def family(architecture: Design) -> str:
+    if isinstance(architecture, Dit):
+        return architecture.network
     if not isinstance(architecture, Architecture):
         return architecture.network.partition("-")[0]
     known = _FAMILIES.get((architecture.base_channels, architecture.context_channels))

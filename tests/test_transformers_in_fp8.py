@@ -1,0 +1,117 @@
+"""With FP8 on, a transformer's large products are rounded, and its unmerged LoRAs run beside them."""
+
+import accelerate as offloading
+import pytest
+import test_transformers
+import tiny_dit
+import torch
+from test_transformers import each_family, spoiling
+from tiny_dit import accelerated, error, inputs, through
+
+from trt_ext.swap.call import relative_error
+from trt_ext.swap.reasons import Why
+
+ROUNDED = 0.005, 0.15  # The error of a whole call lies between these.
+family, network = test_transformers.family, test_transformers.network  # fixtures
+
+
+@pytest.fixture
+def swap(network, runner, common_cache):
+    with accelerated(network, common_cache, runner, fp8=True) as swap:
+        yield swap
+
+
+@pytest.fixture
+def products(monkeypatch):
+    """The weight of each product in FP8."""
+    weights, own = [], torch._scaled_mm
+    monkeypatch.setattr(torch, "_scaled_mm", lambda a, b, **more: weights.append(b) or own(a, b, **more))
+    return weights
+
+
+def assert_rounded(network, swap, given):
+    assert ROUNDED[0] < error(network, given) < ROUNDED[1]
+    assert (swap.share, swap.fp8_reason, swap._pass.record.used_fp8) == (1, None, True)
+
+
+@pytest.mark.parametrize(("family", "count"), [("anima", 2 * 8), ("flux", 12 + 2 * 5), ("z-image", 4 * 7)])
+def test_each_large_product_is_rounded(network, swap, products, count):
+    given = inputs(network)
+    assert_rounded(network, swap, given)
+    products.clear()
+    first = through(network, given)
+    assert len(products) == count
+    assert torch.equal(first, through(network, inputs(network)))
+
+
+@each_family
+def test_unmerged_loras_run_beside_the_rounded_weights(network, swap, products):
+    given = inputs(network)
+    plain = through(network, given)
+    for name in ("one", "two"):
+        tiny_dit.add_lora(network, name)
+    for strengths in ([1, 0.5], [-0.3, 1]):
+        network.set_adapters(["one", "two"], strengths)
+        products.clear()
+        assert_rounded(network, swap, given)
+        assert products
+        assert relative_error(through(network, given), plain) > 3 * ROUNDED[1]
+
+
+def test_weights_that_are_stored_in_fp8_are_read_where_they_lie(network, swap, products):
+    given = inputs(network)
+    network.enable_layerwise_casting(torch.float8_e4m3fn, network.dtype)
+    through(network, given)
+    products.clear()
+    through(network, given)
+    assert {each.data_ptr() for each in products} <= {each.data_ptr() for each in network.parameters()}
+    assert products
+
+
+@pytest.mark.parametrize("factor", [1e-3, 1e3])
+@pytest.mark.parametrize("family", ["z-image"])
+def test_no_value_saturates_or_vanishes(network, swap, factor):
+    """A norm follows the MLP, so the result does not depend on how large its weights and its values are."""
+    for block in network.layers:
+        block.feed_forward.w3.weight *= factor
+        block.feed_forward.w2.weight /= factor
+    assert_rounded(network, swap, inputs(network))
+
+
+def test_a_weight_that_changes_within_a_pass_is_measured_again(network, swap):
+    given = inputs(network)
+    through(network, given)
+    network.single_transformer_blocks[1].proj_out.weight *= 50
+    assert_rounded(network, swap, given)
+
+
+OBSTACLES = {
+    "DoRA": lambda network: tiny_dit.add_lora(network, use_dora=True),
+    "offloading": lambda network: offloading.cpu_offload(network, network.device),
+}
+
+
+@pytest.mark.parametrize("obstacle", OBSTACLES)
+def test_layers_that_cannot_be_read_run_as_they_are(network, runner, common_cache, products, obstacle):
+    given = inputs(network)
+    OBSTACLES[obstacle](network)
+    expected = through(network, given)
+    with accelerated(network, common_cache, runner, fp8=True) as swap:
+        assert relative_error(through(network, given), expected) < test_transformers.CLOSE[runner]
+    assert (swap.share, products, swap._pass.record.used_fp8) == (1, [], False)
+    assert swap.fp8_reason.startswith(Why.NO_FP8_WEIGHTS.value)
+
+
+def test_a_patch_on_the_layers_class_is_not_bypassed(network, swap, runner, monkeypatch):
+    given, own = inputs(network), torch.nn.functional.linear
+    assert_rounded(network, swap, given)
+    monkeypatch.setattr(torch.nn.functional, "linear", lambda *operands: 0.98 * own(*operands))
+    assert error(network, given) < test_transformers.CLOSE[runner]
+    assert swap.fp8_reason
+
+
+def test_where_fp8_is_wrong_the_blocks_run_without_it(network, swap, runner, monkeypatch):
+    spoiling(monkeypatch, "round 256", lambda out: out.view(torch.uint8).bitwise_and_(0x7F))
+    assert error(network, inputs(network)) < test_transformers.CLOSE[runner]
+    assert swap.share == 1
+    assert swap.fp8_reason.startswith(Why.WRONG.value)

@@ -1,0 +1,130 @@
+"""A block's large products in FP8, with each unmerged LoRA as a low-rank product beside them.
+
+A weight is rounded anew at each call, so it is never held in both forms. Each tensor is scaled by its own largest
+value, so nothing is calibrated.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+from torch.nn import Module, functional
+
+from ...models.dit.pieces import FP8_LARGEST, rounding_name
+from ..reach import Reach
+from ..stamp import versions
+from ..watch import Rules
+from .ops import BlockOps
+from .translator import BlockTranslator, Linear
+
+_FP8 = torch.float8_e4m3fn
+_STORED = (torch.float32, torch.bfloat16, torch.float16, _FP8)
+_WEIGHTS_HEADROOM = 4  # A weight is measured once a pass, and a LoRA may be merged into it meanwhile.
+_SMALLEST = 1e-12
+
+
+class Linears:
+    """Reads the host's layers for one call. A layer that we stand in for must run nothing but the host's own code."""
+
+    def __init__(self, translator: BlockTranslator, known: dict[object, tuple[Reach, list[object]]]) -> None:
+        """`known` keeps what each class's code was found to be, from call to call."""
+        self._translator, self._known, self._trusted = translator, known, dict[object, bool]()
+
+    def of(self, layers: Mapping[str, Module]) -> dict[str, Linear]:
+        """Those of a block that need not be called."""
+        read = ((path, layer, self._translator.linear(layer)) for path, layer in layers.items())
+        return {
+            path: linear
+            for path, layer, linear in read
+            if linear and linear.weight.dtype in _STORED and not linear.weight.is_meta
+            if all(map(self._is_trusted, map(type, (layer, *linear.code))))
+        }
+
+    def _is_trusted(self, kind: type) -> bool:
+        if kind not in self._trusted:
+            known = self._known.get(kind)
+            if known is None or not all(one is other for one, other in zip(known[0].current(), known[1], strict=True)):
+                known = self._known[kind] = _code_of(kind, self._translator.rules)
+            self._trusted[kind] = known[0].foreign is None
+        return self._trusted[kind]
+
+
+def _code_of(kind: type, rules: Rules) -> tuple[Reach, list[object]]:
+    reach, names = Reach(rules.trust), 0
+    reach.names.add("calculate_weight")  # It is how Neo's LoRAs merge themselves.
+    reach.follow(kind, kind.__name__)
+    while names < len(reach.names):
+        names = len(reach.names)
+        reach.follow_methods([kind])
+    return reach, reach.current()
+
+
+class Fp8Ops(BlockOps):
+    def __init__(self, plain: BlockOps, linears: Mapping[str, Linear], largest: dict[object, Tensor]) -> None:
+        super().__init__(plain.block, plain.modules, plain.pieces, plain.attention, plain.rules)
+        self.rounded = 0  # So many products have run in FP8.
+        self._linears, self._largest = linears, largest
+
+    def layer(self, path: str, x: Tensor) -> Tensor:
+        """It stays in 16 bits, but is spared the merging of its LoRAs."""
+        linear = self._linears.get(path)
+        if not (linear and linear.loras):
+            return super().layer(path, x)
+        weight = _beside(x, linear.weight)
+        weight = weight if linear.scale is None else weight * _beside(x, linear.scale)
+        return _with_loras(functional.linear(x, weight, _bias(x, linear)), x, linear)
+
+    def products(self, x: Tensor, *paths: str) -> list[Tensor]:
+        if self._linears.keys().isdisjoint(paths):
+            return super().products(x, *paths)
+        rounded = self._rounded(x.flatten(0, 1), _largest_of(x))
+        return [self._product(path, x, *rounded) if path in self._linears else self.modules[path](x) for path in paths]
+
+    def _product(self, path: str, x: Tensor, rounded: Tensor, scale: Tensor) -> Tensor:
+        linear = self._linears[path]
+        weight, weight_scale = self._weight(path, x)
+        result = torch._scaled_mm(
+            rounded, weight.t(), scale_a=scale, scale_b=weight_scale, bias=_bias(x, linear), out_dtype=x.dtype
+        )
+        self.rounded += 1
+        result = result[0] if isinstance(result, tuple) else result  # Forge's torch 2.3 also gives the largest value.
+        return _with_loras(result.unflatten(0, x.shape[:2]), x, linear)
+
+    def _weight(self, path: str, x: Tensor) -> tuple[Tensor, Tensor]:
+        linear = self._linears[path]
+        stored = linear.weight
+        scale = x.new_ones((), dtype=torch.float32) if linear.scale is None else _beside(x, linear.scale, torch.float32)
+        if stored.dtype == _FP8:
+            return _beside(x, stored, _FP8), scale.reshape(())
+        weight, key = _beside(x, stored), (id(self.modules[path]), id(stored), *versions([stored]))
+        if key not in self._largest:
+            self._largest[key] = _WEIGHTS_HEADROOM * _largest_of(weight)
+        weight, own_scale = self._rounded(weight, self._largest[key])
+        return weight, own_scale * scale.reshape(())
+
+    def _rounded(self, rows: Tensor, largest: Tensor) -> tuple[Tensor, Tensor]:
+        """The rows in FP8, and the scale that gives their values back."""
+        scale, channels = largest.clamp_min(_SMALLEST) / FP8_LARGEST, rows.shape[1]
+        return self.piece(rounding_name(channels), rows[None], scale.expand(1, 1, channels).reciprocal())[0], scale
+
+
+def _largest_of(tensor: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(tensor, torch.inf).float()
+
+
+def _beside(x: Tensor, stored: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """It crosses the bus in the type in which it is stored. Only a copy to the CPU must be waited for."""
+    return stored.detach().to(x.device, non_blocking=x.is_cuda).to(dtype or x.dtype)
+
+
+def _bias(x: Tensor, linear: Linear) -> Tensor | None:
+    return None if linear.bias is None else _beside(x, linear.bias)
+
+
+def _with_loras(result: Tensor, x: Tensor, linear: Linear) -> Tensor:
+    for down, up, scale, start in linear.loras:
+        low = functional.linear(x, _beside(x, down)).flatten(0, -2)
+        result.view(-1, result.shape[-1])[:, start : start + len(up)].addmm_(low, _beside(x, up).t(), alpha=scale)
+    return result

@@ -1,0 +1,93 @@
+"""Computes one block: the products on the host's layers, and what lies between them on the engine."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter, functional
+
+from ...engines.loaded import LoadedEngine
+from ...engines.torch_kernels import HostAttention, by_head
+from ...models.dit.pieces import HEAD, Operand, Piece
+from ..reasons import unusable
+from ..watch import Rules
+
+_PROBE = 16.0  # Beside its square any epsilon vanishes, so an RMS norm of it gives the gain.
+
+
+class Pieces(NamedTuple):
+    """Those of one engine, for a host that computes in `dtype`."""
+
+    engine: LoadedEngine
+    by_name: Mapping[str, Piece]
+    dtype: torch.dtype
+    device: torch.device
+
+    def run(self, name: str, *operands: Tensor, out: Tensor | None = None) -> Tensor:
+        """Raises `Refused` for operands that PyTorch would broadcast or promote in a way that the piece does not."""
+        piece, (batch, length, _) = self.by_name[name], operands[0].shape
+        for operand, expected in zip(operands, piece.operands, strict=True):
+            sizes = (1 if expected.is_vector else length), expected.channels
+            if operand.shape[1:] != sizes or len(operand) not in (1, batch):
+                raise unusable(f"a tensor of shape {tuple(operand.shape)} in a block, where {(batch, *sizes)} is usual")
+            if (operand.dtype, operand.device) != (self._type_of(expected), self.device):
+                raise unusable(f"a block that computes in {operand.dtype} on {operand.device}")
+        if out is None:
+            out = torch.empty(
+                batch, length, piece.result.channels, dtype=self._type_of(piece.result), device=self.device
+            )
+        self.engine.run_piece(name, operands, out)
+        return out
+
+    def _type_of(self, operand: Operand) -> torch.dtype:
+        return getattr(torch, operand.dtype) if operand.dtype else self.dtype
+
+
+class BlockOps:
+    """It is the `Ops` of `models/dit/family.py`. `modules` are the block's layers and norms, by their paths."""
+
+    def __init__(
+        self, block: Any, modules: Mapping[str, Module], pieces: Pieces, attention: HostAttention, rules: Rules
+    ) -> None:
+        self.block, self.modules, self.pieces, self.piece = block, modules, pieces, pieces.run
+        self.attention, self.rules = attention, rules
+
+    def layer(self, path: str, x: Tensor) -> Tensor:
+        return self.modules[path](x)
+
+    def products(self, x: Tensor, *paths: str) -> list[Tensor]:
+        return [self.modules[path](x) for path in paths]
+
+    def norm(self, path: str, channels: int) -> tuple[Tensor, Tensor]:
+        """A gain that is offloaded, quantised or under a LoRA is read off the result of the host's own norm."""
+        norm: Any = self.modules[path]
+        (gain,), (dtype, device) = (each for each in norm._parameters.values() if each is not None), self.pieces[2:]
+        is_at_hand = (type(gain), gain.dtype, gain.device) == (Parameter, dtype, device) and "forward" not in vars(norm)
+        if not is_at_hand or self.rules.derivation(norm, "weight"):
+            gain = norm(torch.full((1, 1, channels), _PROBE, dtype=dtype, device=device)).to(dtype)
+        # Without an epsilon, torch takes that of the type in which it sums.
+        return gain.detach().view(1, 1, -1), _vector(
+            torch.finfo(torch.float32).eps if norm.eps is None else norm.eps, device
+        )
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+        heads = q.shape[2] // HEAD
+        if mask is not None:
+            return by_head(partial(functional.scaled_dot_product_attention, attn_mask=mask), q, k, v, heads)
+        return self.pieces.engine.runner.attend(self.attention, heads, q, k, v)
+
+    def silu(self, x: Tensor) -> Tensor:
+        return functional.silu(x)
+
+    def gelu(self, x: Tensor, approximate: str) -> Tensor:
+        return functional.gelu(x, approximate=approximate)
+
+
+@lru_cache(maxsize=16)
+def _vector(value: float, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.full((1, 1, 1), value, dtype=torch.float32, device=device)
