@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 Run = dict[str, Any]
+PEER, OURS = "#9aa0a6", "#2e7d32"
 
 
 def totals(run: Run) -> list[float]:
@@ -62,8 +63,6 @@ def _difference(one: dict[str, Any], other: dict[str, Any]) -> float:
 def draw(on: Run, off: Run, title: str, path: Path) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
-
-    from .chart import OURS, PEER
 
     figure = Figure(figsize=(7, 3.8), layout="constrained")
     axes = figure.subplots()
