@@ -10,6 +10,7 @@ from tiny_dit import accelerated, error, inputs, through
 
 from trt_ext.swap.call import relative_error
 from trt_ext.swap.reasons import Why
+from trt_ext.webui import infotext
 
 ROUNDED = 0.005, 0.15  # The error of a whole call lies between these.
 family, network = test_transformers.family, test_transformers.network  # fixtures
@@ -29,9 +30,17 @@ def products(monkeypatch):
     return weights
 
 
+def infotext_of(swap):
+    text, parameters = infotext.Infotext(), {}
+    text.add(infotext.FIRST, swap._pass.record)
+    text.write(parameters)
+    return str(parameters)
+
+
 def assert_rounded(network, swap, given):
     assert ROUNDED[0] < error(network, given) < ROUNDED[1]
     assert (swap.share, swap.fp8_reason, swap._pass.record.used_fp8) == (1, None, True)
+    assert f" FP8 {swap.engine}" in infotext_of(swap)
 
 
 @pytest.mark.parametrize(("family", "count"), [("anima", 2 * 8), ("flux", 12 + 2 * 5), ("z-image", 4 * 7)])
@@ -50,7 +59,7 @@ def test_unmerged_loras_run_beside_the_rounded_weights(network, swap, products):
     plain = through(network, given)
     for name in ("one", "two"):
         tiny_dit.add_lora(network, name)
-    for strengths in ([1, 0.5], [-0.3, 1]):
+    for strengths in ([1.3, 0.7], [-0.8, 1.2]):
         network.set_adapters(["one", "two"], strengths)
         products.clear()
         assert_rounded(network, swap, given)
@@ -100,6 +109,7 @@ def test_layers_that_cannot_be_read_run_as_they_are(network, runner, common_cach
         assert relative_error(through(network, given), expected) < test_transformers.CLOSE[runner]
     assert (swap.share, products, swap._pass.record.used_fp8) == (1, [], False)
     assert swap.fp8_reason.startswith(Why.NO_FP8_WEIGHTS.value)
+    assert "FP8" not in infotext_of(swap)
 
 
 def test_a_patch_on_the_layers_class_is_not_bypassed(network, swap, runner, monkeypatch):

@@ -38,6 +38,13 @@ def write_checkpoints(folder):
     return folder
 
 
+def write_transformer(path):
+    import tiny_dit
+
+    save_file(tiny_dit.transformer("flux").state_dict(), path)
+    return path
+
+
 class StandIn:
     def __init__(self, models, cache, logins=(), installs=True):
         self.options = {setting.key: setting.default for setting in settings.SETTINGS}
@@ -64,6 +71,7 @@ class StandIn:
         class Plain(Adapter):
             # The real hosts' rule, with diffusers and this file as the host's own code.
             rules = Rules(Trust(places_of("diffusers", __name__), self.cache.parent / "extensions"))
+            runs_transformers = True
             denoiser = staticmethod(lambda: self.unet)
             vae = staticmethod(lambda: self.vae)
             attention = staticmethod(lambda: HostAttention("sdp"))

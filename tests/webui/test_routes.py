@@ -89,6 +89,18 @@ def test_a_unet_of_an_unknown_kind_stays_unsupported_after_a_job(site, monkeypat
         assert [site.get("status")[key] for key in ("state", "reason")] == [state, Why.MODIFIED.value]
 
 
+def test_a_transformer_gets_its_one_engine_and_nothing_else(site, tmp_path):
+    site.host.files[FLUX], site.host.selected = stand_in.write_transformer(tmp_path / FLUX), FLUX
+    info = site.get(f"checkpoints/{site.id_of(FLUX)}")
+    assert (info["family"], info["presets"], site.get("status")["reason"]) == ("flux", [], Why.NO_ENGINE.value)
+    for path, body in [("builds", {"ranges": fixed()}), ("builds", {"baked": True}), ("tasks/export", {})]:
+        assert_refused(site.post(path, **body), Refusal.ONE_ENGINE)
+    engine = site.build(ranges=None)
+    assert (site.serving(FLUX), site.serving(FIRST), site.get("status")["state"]) == ([engine], [], "ready")
+    rebuilt = site.ended(site.post(f"engines/{engine}/rebuild"))
+    assert (rebuilt["state"], site.serving(FLUX)) == ("done", [engine])
+
+
 def test_a_full_queue_refuses_a_rebuild_and_keeps_its_engine(site):
     engine, queue = site.build(), site.host.extension.controller().preparer.queue
     queue.pause(True)

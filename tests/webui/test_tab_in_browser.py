@@ -14,7 +14,7 @@ import pytest
 from filelock import FileLock
 from old_extension import STATIC, leave
 from playwright.sync_api import Error, expect, sync_playwright
-from stand_in import FLUX, SECOND, write_checkpoints
+from stand_in import FLUX, SECOND, write_checkpoints, write_transformer
 
 from trt_ext.engines.choices import Choices
 from trt_ext.engines.unlisted import Lack
@@ -216,6 +216,16 @@ def test_a_missed_size_is_one_click_from_the_badge(tab, site):
     order(tab, address, options={settings.ENABLED: False})
     expect(badge).to_have_attribute("hidden", "")
     expect(tab.locator("#trt_ext_status h3")).to_have_text("TensorRT is off")
+
+
+def test_a_transformers_engine_is_built_and_listed_without_sizes(tab, address, tmp_path):
+    name = "flux-dev.safetensors"
+    order(tab, address, files={name: str(write_transformer(tmp_path / name))}, host={"selected": name})
+    expect(tab.locator("#trt_ext_build")).to_contain_text("Any size")
+    expect(tab.locator("#trt_ext_ranges, #trt_ext_more")).to_have_count(0)
+    tab.click("#trt_ext_start")
+    expect(engines(tab)).to_contain_text("Any size")
+    expect(tab.get_by_role("alert")).to_have_count(0)
 
 
 def test_bad_ranges_are_explained_and_names_stay_text(tab):

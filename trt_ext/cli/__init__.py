@@ -22,7 +22,7 @@ from .report import Report, UsageError
 _COMMANDS = {
     "demo": "build and run a small UNet; needs no download",
     "doctor": "check the installation, and say how to mend it",
-    "inspect": "say what UNet a model has, or what FILE.onnx takes and gives",
+    "inspect": "say what network a model has, or what FILE.onnx takes and gives",
     "export": "save a model's UNet as ONNX",
     "build": "build an engine for a model or for FILE.onnx",
     "list": "list the engines in the cache",
@@ -101,7 +101,14 @@ def _run(words: Sequence[str]) -> Report:
             command.add_arguments(subparser)
     args = parser.parse_args(words)
     with redirect_stdout(sys.stderr):  # stdout is for the report alone
-        return command.run(args)
+        try:
+            return command.run(args)
+        except errors.ModelError:
+            if not for_onnx and getattr(args, "model", None):
+                from .inspect import refuse_transformer
+
+                refuse_transformer(args.model)
+            raise
 
 
 def _command_name(words: Sequence[str]) -> str | None:

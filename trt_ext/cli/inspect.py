@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import argparse
+from pathlib import Path
 from typing import Any
 
 from ..errors import ModelError
 from ..models.dit.files import Found, transformer_in
-from ..models.table import FAMILIES
+from ..models.table import FAMILIES, TRANSFORMERS
 from ..models.unet.checkpoint import Checkpoint, open_checkpoint
 from ..models.unet.recognise import family
 from . import options
@@ -27,6 +28,16 @@ def run(args: argparse.Namespace) -> Report:
         f"{name.replace('_', ' '):20}{value:{'' if isinstance(value, str) else ','}}" for name, value in data.items()
     ]
     return Report(data, "\n".join(lines))
+
+
+def refuse_transformer(path: Path) -> None:
+    """For the commands that take only a UNet."""
+    if found := transformer_in(path, FAMILIES):
+        title = TRANSFORMERS[found.design.network].title
+        raise ModelError(
+            f"{path} is a model of {title}, and this command takes only UNets. "
+            "Use it in a WebUI or with trt_ext.accelerate, which build its engine."
+        )
 
 
 def _of_transformer(found: Found) -> dict[str, Any]:

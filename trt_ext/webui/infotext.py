@@ -81,7 +81,7 @@ class Infotext:
         values = {}
         for part in dict.fromkeys(each.part for each in self._passes):
             records = self._records(part)
-            runner = _summary([ran.outcomes for ran in records])
+            runner = _summary([ran.outcomes for ran in records], any(ran.used_fp8 for ran in records))
             if part in NETWORK_KEYS:
                 values[NETWORK_KEYS[part]] = runner
             elif any(each.unavailable for each in self._passes if each.part == part):
@@ -124,9 +124,9 @@ class Infotext:
         return [each.ran for each in self._passes if each.part == part and each.ran]
 
 
-def _summary(outcomes: list[Outcomes]) -> str:
+def _summary(outcomes: list[Outcomes], used_fp8: bool = False) -> str:
     if not outcomes:  # TensorRT may be switched off because onnx, which the next line imports, is broken.
         return ""
     from .summary import summary
 
-    return summary(sum(outcomes, Counter()))
+    return summary(sum(outcomes, Counter()), used_fp8)
