@@ -1,6 +1,6 @@
 """A transformer's blocks and its whole step on the engine, beside eager diffusers and `torch.compile`.
 
-usage: python -m benchmarks.transformers {anima,flux,z-image} [--size 1024] [--blocks N] [--steps 12]
+usage: python -m benchmarks.transformers {anima,flux,flux2,krea2,z-image} [--size 1024] [--blocks N] [--steps 12]
 The weights are seeded and random, at the real widths. Prints JSON, with a step's and each list's block's milliseconds.
 """
 
@@ -30,10 +30,13 @@ from trt_ext.swap.call import relative_error, tensors_in
 
 Inputs = dict[str, Any]
 _ANIMA = {"num_attention_heads": 16, "concat_padding_mask": False, "extra_pos_embed_type": None}
+_KLEIN_9B = {"num_attention_heads": 32, "joint_attention_dim": 4096, "guidance_embeds": False}
 # Each family's class, how it differs from that class's defaults, and its depths.
 _NETWORKS: dict[str, tuple[str, dict[str, Any], dict[str, int]]] = {
     "anima": ("CosmosTransformer3DModel", _ANIMA, {"num_layers": 28}),
     "flux": ("FluxTransformer2DModel", {}, {"num_layers": 19, "num_single_layers": 38}),
+    "flux2": ("Flux2Transformer2DModel", _KLEIN_9B, {"num_layers": 8, "num_single_layers": 24}),
+    "krea2": ("Krea2Transformer2DModel", {}, {"num_layers": 28}),
     "z-image": ("ZImageTransformer2DModel", {}, {"n_layers": 30, "n_refiner_layers": 2}),
 }
 _WARM_UP = 2
@@ -66,14 +69,14 @@ def inputs_of(family: str, network: Any, size: int, tokens: int) -> Inputs:
         sample = noise(1, 16, 1, 2 * side, 2 * side)
         return {"hidden_states": sample, "timestep": time_, "encoder_hidden_states": noise(1, tokens, 1024)}
     axis = torch.arange(side, device=device).float()
-    return {
-        "hidden_states": noise(1, side * side, 64),
-        "timestep": time_,
-        "encoder_hidden_states": noise(1, tokens, 4096),
-        "pooled_projections": noise(1, 768),
-        "img_ids": torch.cartesian_prod(axis[:1], axis, axis),
-        "txt_ids": torch.zeros(tokens, 3, device=device),
-    }
+    ids = {"txt_ids": torch.zeros(tokens, 3, device=device), "img_ids": torch.cartesian_prod(axis[:1], axis, axis)}
+    given = {"hidden_states": noise(1, side * side, network.config.in_channels), "timestep": time_}
+    if family == "krea2":
+        return given | {"encoder_hidden_states": noise(1, tokens, 12, 2560), "position_ids": torch.cat([*ids.values()])}
+    given["encoder_hidden_states"] = noise(1, tokens, 4096)
+    if family == "flux2":
+        return given | {name: torch.nn.functional.pad(each, (0, 1)) for name, each in ids.items()}
+    return given | ids | {"pooled_projections": noise(1, 768)}
 
 
 def step(network: Any, inputs: Inputs) -> Tensor:

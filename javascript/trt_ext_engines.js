@@ -4,8 +4,8 @@
     const {api, button, bytes, covers, el, figure, mayBuild, pixels, readCheckpoint, state, t, table, views} = trtExt;
 
     const hasPrompt = family => family !== "vae" && family !== "upscaler";
-    trtExt.extent = ({family, ranges}) => {
-        if (["anima", "flux", "z-image"].includes(family)) return t("Any size");
+    trtExt.extent = ({family, ranges, any_size: anySize}) => {
+        if (anySize) return t("Any size");
         return hasPrompt(family) ? covers(ranges) : figure(pixels(ranges));
     };
 

@@ -36,7 +36,6 @@ def test_a_real_flux_is_recognised_alone_and_beside_its_vae(prefix, tmp_path, cl
 
 OTHERS = {
     "ChromaTransformer2DModel": {"num_layers": 1, "num_single_layers": 1},
-    "Flux2Transformer2DModel": {"num_layers": 1, "num_single_layers": 1},
     "FluxControlNetModel": {"num_layers": 1, "num_single_layers": 1},
     "Lumina2Transformer2DModel": {"num_layers": 1},
     "QwenImageTransformer2DModel": {"num_layers": 1},

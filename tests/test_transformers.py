@@ -80,10 +80,10 @@ def test_a_batch_of_uneven_prompts_is_masked(network, swap, runner):
     assert swap.share == 1
 
 
-@pytest.mark.parametrize("family", ["anima"])
-def test_a_masked_prompt_is_masked(network, swap, runner):
+@pytest.mark.parametrize(("family", "name"), [("anima", "attention_mask"), ("krea2", "encoder_attention_mask")])
+def test_a_masked_prompt_is_masked(network, swap, runner, name):
     given = inputs(network)
-    masked = given | {"attention_mask": (torch.arange(7, device=network.device) < 3).expand(2, 7)}
+    masked = given | {name: (torch.arange(7, device=network.device) < 3).expand(2, 7)}
     assert error(network, masked) < CLOSE[runner]
     assert swap.share == 1
     assert relative_error(through(network, masked), through(network, given)) > 0.1
@@ -362,7 +362,7 @@ def test_another_family_is_left_alone(reference):
     sizes = {"num_layers": 1, "num_single_layers": 1, "num_attention_heads": 1, "joint_attention_dim": 8}
     others = [
         diffusers.ChromaTransformer2DModel(**sizes, approximator_hidden_dim=8, approximator_layers=1),
-        diffusers.Flux2Transformer2DModel(**sizes),
+        diffusers.QwenImageTransformer2DModel(num_layers=1, num_attention_heads=1, joint_attention_dim=8),
         tiny_dit.transformer("flux", attention_head_dim=64, axes_dims_rope=(16, 24, 24)),
     ]
     for network in others:
@@ -371,7 +371,8 @@ def test_another_family_is_left_alone(reference):
             accelerate(network)
 
 
-REAL_SIZES = [Dit("anima", 2048, 8192), Dit("flux", 3072, 12288), Dit("z-image", 3840, 10240, is_diffusers=True)]
+REAL_SIZES = [Dit("anima", 2048, 8192), Dit("flux", 3072, 12288), Dit("flux2", 4096, 12288), Dit("krea2", 6144, 16384)]
+REAL_SIZES += [Dit("z-image", 3840, 10240, is_diffusers=True)]
 
 
 @pytest.mark.parametrize("design", REAL_SIZES, ids=FAMILIES)

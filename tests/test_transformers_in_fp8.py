@@ -43,7 +43,10 @@ def assert_rounded(network, swap, given):
     assert f" FP8 {swap.engine}" in infotext_of(swap)
 
 
-@pytest.mark.parametrize(("family", "count"), [("anima", 2 * 8), ("flux", 12 + 2 * 5), ("z-image", 4 * 7)])
+COUNTS = {"anima": 2 * 8, "flux": 12 + 2 * 5, "flux2": 12 + 2 * 2, "krea2": 2 * 8, "z-image": 4 * 7}
+
+
+@pytest.mark.parametrize(("family", "count"), COUNTS.items())
 def test_each_large_product_is_rounded(network, swap, products, count):
     given = inputs(network)
     assert_rounded(network, swap, given)

@@ -3,6 +3,7 @@
 import copy
 from types import SimpleNamespace
 
+import diffusers
 import numpy as np
 import pytest
 import tiny
@@ -91,6 +92,15 @@ def test_fluxs_sixteen_channels(half, sizes, runner, common_cache):
     config = {"latent_channels": 16, "use_quant_conv": False, "use_post_quant_conv": False, "norm_num_groups": 4}
     vae = tiny.vae((16, 32, 48, 48), **config).requires_grad_(False).to(*placement(runner, "This test"))
     pipe = SimpleNamespace(unet=tiny.unet(runner=runner), vae=vae)
+    with tiny.swapped(pipe, common_cache, runner, build=True, vae=True) as swap:
+        assert_on_engine(swap, vae, half, runner, noise(*sizes))
+
+
+@pytest.mark.parametrize(("half", "sizes"), [("decoder", (2, 32, 5, 3)), ("encoder", (2, 3, 40, 24))])
+def test_flux_2s_vae_with_its_narrower_decoder(half, sizes, runner, common_cache):
+    widths = {"block_out_channels": (16, 32, 48, 48), "decoder_block_out_channels": (16, 16, 32, 32)}
+    vae = diffusers.AutoencoderKLFlux2(**widths, layers_per_block=1, norm_num_groups=4).eval().requires_grad_(False)
+    pipe = SimpleNamespace(unet=tiny.unet(runner=runner), vae=vae.to(*placement(runner, "This test")))
     with tiny.swapped(pipe, common_cache, runner, build=True, vae=True) as swap:
         assert_on_engine(swap, vae, half, runner, noise(*sizes))
 

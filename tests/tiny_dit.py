@@ -11,9 +11,10 @@ from trt_ext.hosts.diffusers import Acceleration
 from trt_ext.swap.call import relative_error, tensors_in
 from trt_ext.swap.hook import hook_on
 
-FAMILIES = ("anima", "flux", "z-image")
+FAMILIES = ("anima", "flux", "flux2", "krea2", "z-image")
 PROMPT = 24  # channels
-BLOCKS = {"anima": "transformer_blocks", "flux": "single_transformer_blocks", "z-image": "layers"}
+BLOCKS = {"z-image": "layers"} | dict.fromkeys(["anima", "krea2"], "transformer_blocks")
+BLOCKS |= dict.fromkeys(["flux", "flux2"], "single_transformer_blocks")
 _CONFIGS = {
     "anima": (
         "CosmosTransformer3DModel",
@@ -24,6 +25,17 @@ _CONFIGS = {
         "FluxTransformer2DModel",
         {"num_attention_heads": 2, "num_layers": 1, "num_single_layers": 2}
         | {"joint_attention_dim": PROMPT, "pooled_projection_dim": 8},
+    ),
+    "flux2": (
+        "Flux2Transformer2DModel",
+        {"num_attention_heads": 2, "num_layers": 1, "num_single_layers": 2}
+        | {"joint_attention_dim": PROMPT, "guidance_embeds": False},
+    ),
+    "krea2": (
+        "Krea2Transformer2DModel",
+        {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 384, "num_layers": 2}
+        | {"text_hidden_dim": PROMPT, "num_text_layers": 2, "text_intermediate_size": 16}
+        | {"text_num_attention_heads": 1, "text_num_key_value_heads": 1},
     ),
     "z-image": (
         "ZImageTransformer2DModel",
@@ -62,12 +74,14 @@ def inputs(network, height=4, width=6, tokens=(7, 7), seed=0):
     if type(network).__name__.startswith("Cosmos"):
         return given | {"hidden_states": noise(rows, 16, 1, 2 * height, 2 * width)}
     places = torch.cartesian_prod(torch.zeros(1), torch.arange(height).float(), torch.arange(width).float())
-    return given | {
-        "hidden_states": noise(rows, height * width, 64),
-        "pooled_projections": noise(rows, 8),
-        "img_ids": places.to(device),
-        "txt_ids": torch.zeros(tokens[0], 3, device=device),
-    }
+    ids = {"txt_ids": torch.zeros(tokens[0], 3, device=device), "img_ids": places.to(device)}
+    given["hidden_states"] = noise(rows, height * width, network.config.in_channels)
+    if type(network).__name__.startswith("Krea"):
+        prompt = noise(rows, tokens[0], 2, PROMPT)
+        return given | {"encoder_hidden_states": prompt, "position_ids": torch.cat(list(ids.values()))}
+    if type(network).__name__.startswith("Flux2"):
+        return given | {name: torch.nn.functional.pad(each, (0, 1)) for name, each in ids.items()}
+    return given | ids | {"pooled_projections": noise(rows, 8)}
 
 
 def through(network, given):
@@ -97,7 +111,7 @@ def accelerated(network, cache, runner, **options):
 
 
 def add_lora(network, name="one", **options):
-    """On every linear layer of the blocks."""
+    """On every linear layer of the blocks. Flux.2's have no modulation for it to change, so there it is stronger."""
     from peft import LoraConfig
 
     names = [key for key, each in network.named_modules() if isinstance(each, torch.nn.Linear) and "lora_" not in key]
@@ -106,4 +120,4 @@ def add_lora(network, name="one", **options):
     network.eval().requires_grad_(False)
     for key, weight in network.named_parameters():
         if f"lora_B.{name}" in key:
-            weight.normal_(std=0.6)
+            weight.normal_(std=1.5 if type(network).__name__.startswith("Flux2") else 0.6)

@@ -13,6 +13,8 @@ from .architecture import Design
 from .dit.anima import ANIMA
 from .dit.family import Family
 from .dit.flux import FLUX
+from .dit.flux2 import FLUX2
+from .dit.krea import KREA
 from .dit.z_image import Z_IMAGE
 from .interface import Interface, Writer, interface
 from .live import Aside, Expected, Live
@@ -156,7 +158,7 @@ def _transformer(family: Family) -> Model:
     )
 
 
-FAMILIES = (ANIMA, FLUX, Z_IMAGE)
+FAMILIES = (ANIMA, FLUX, FLUX2, KREA, Z_IMAGE)
 TRANSFORMERS = {family.name: _transformer(family) for family in FAMILIES}
 MODELS = {model.name: model for model in (UNET, CONTROLNET, VAE_DECODER, VAE_ENCODER, UPSCALER)} | TRANSFORMERS
 

@@ -21,7 +21,7 @@ from ..errors import CacheError, LoadError, ModelError, ProfileError
 from ..models.architecture import Architecture, Dit, with_features
 from ..models.dit.files import transformer_in
 from ..models.features import Features, purpose
-from ..models.table import FAMILIES
+from ..models.table import FAMILIES, TRANSFORMERS
 from ..models.unet.checkpoint import open_checkpoint
 from ..models.unet.export import export_onnx
 from ..models.unet.recognise import family
@@ -297,6 +297,7 @@ def _engine_info(entry: Entry, is_damaged: bool) -> EngineInfo:
         runner=entry.toolchain.label,
         kind=entry.kind,
         family=entry.family,
+        any_size=entry.family in TRANSFORMERS,
         network=entry.network,
         purpose=entry.purpose,
         baked_from=entry.checkpoint,
@@ -316,6 +317,7 @@ def _build_info(build: Build) -> BuildInfo:
         id=build.id,
         state=build.state,
         family=family(build.architecture),
+        any_size=isinstance(build.architecture, Dit),
         purpose=purpose(build.architecture.network, build.architecture.features),
         baked_from=build.checkpoint,
         ranges=units.to_ranges(build.profile),

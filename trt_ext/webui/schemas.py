@@ -96,6 +96,7 @@ class EngineInfo(BaseModel):
     purpose: list[str]  # beyond a plain UNet, such as "ControlNet"
     baked_from: str | None
     ranges: Ranges
+    any_size: bool = False  # It is a transformer's, for which the ranges mean nothing.
     profile: str
     bytes: int
     last_used: float
@@ -185,6 +186,7 @@ class BuildInfo(BaseModel):
     purpose: list[str]
     baked_from: str | None
     ranges: Ranges
+    any_size: bool = False  # It is a transformer's, for which the ranges mean nothing.
     phase: str
     done: float  # the fraction of the phase
     seconds: float

@@ -55,7 +55,7 @@ def accelerate(
     ):
         raise ModelError(
             f"{type(pipe).__name__} has no diffusers UNet, and no transformer that we know. "
-            "Give a pipeline of Stable Diffusion, SDXL, Flux.1, Z-Image or Anima."
+            "Give a pipeline of Stable Diffusion, SDXL, Flux, Z-Image, Anima or Krea 2."
         )
     elif not hasattr(denoiser, "peft_config"):  # with a kind of LoRA that we cannot run, each call says so
         recognise_module(denoiser, aside=ASIDE.search)

@@ -34,8 +34,8 @@ class Ops(Protocol):
 
     def piece(self, name: str, *operands: Tensor, out: Tensor | None = None) -> Tensor: ...
 
-    def norm(self, path: str, channels: int) -> tuple[Tensor, Tensor]:
-        """An RMS norm's gain and epsilon, as vectors."""
+    def norm(self, path: str, channels: int, is_stored: bool = True) -> tuple[Tensor, Tensor]:
+        """An RMS norm's gain and epsilon, as vectors. Krea does not store the gain itself, but the gain less 1."""
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor: ...
 
@@ -58,6 +58,8 @@ class Block:
     settings: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by class, where a module has them
     processor: str = ""  # the class of diffusers' attention processors
     work: float = 1  # beside that of the family's other blocks
+    norm_class: str = "RMSNorm"
+    own_weights: int = 0  # The block itself holds so many, which `compute` reads.
 
     @cached_property
     def arguments(self) -> list[str]:
@@ -72,6 +74,7 @@ class Layout(NamedTuple):
     sizes: Callable[[Any], tuple[int, int, int]]  # the network's width, that of its MLPs, and that of a head
     # Patterns for keys that its files have, less their prefix. The first three begin with those sizes.
     tensors: tuple[str, ...]
+    mlp_halves: int = 1  # The second of those begins with so many times the MLP's width.
 
 
 @dataclass(frozen=True, eq=False)

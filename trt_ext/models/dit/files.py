@@ -30,8 +30,8 @@ def transformer_in(path: Path, families: Iterable[Family]) -> Found | None:
             for layout in family.layouts.values():
                 found = [_shape_of(ending, shapes) for ending in layout.tensors]
                 if all(found):
-                    design = family.design(layout, *(shape[0] for shape in found[:3]))
-                    return Found(design, len(shapes))
+                    width, mlp, head = (shape[0] for shape in found[:3])
+                    return Found(family.design(layout, width, mlp // layout.mlp_halves, head), len(shapes))
     return None
 
 

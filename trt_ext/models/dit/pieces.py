@@ -75,6 +75,10 @@ def gated_sum(width: int, stream: str | None = None) -> Piece:
     return Piece(write, (Operand(width, stream), Operand(width), vector(width)), Operand(width, stream))
 
 
+def swiglu(hidden: int) -> Piece:
+    return Piece(lambda g, a, b: g.op("Mul", nn.silu(g, a), b), (Operand(hidden),) * 2, Operand(hidden))
+
+
 def head_norm(width: int, partner: int | None, source: int | None = None, start: int = 0) -> Piece:
     """h, gain, epsilon -> an RMS norm of each head. They begin at channel `start` of h, which has `source`.
 

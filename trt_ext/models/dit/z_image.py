@@ -6,12 +6,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ...graph import layers as nn
 from ...graph.nodes import Graph
 from ..architecture import Dit
 from . import rotations
 from .family import Block, Family, Layout, Ops, host_function, outputs_of
-from .pieces import EPSILON, HEAD, NEIGHBOURS, Operand, Piece, head_norm, rms_norm, vector
+from .pieces import EPSILON, HEAD, NEIGHBOURS, Operand, Piece, head_norm, rms_norm, swiglu, vector
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -33,7 +32,7 @@ def pieces(design: Dit) -> dict[str, Piece]:
     return {
         "norm": Piece(norm, (tokens, factor, EPSILON), tokens),
         "add": Piece(lambda g, x, *more: g.op("Add", x, norm(g, *more)), (tokens, tokens, factor, EPSILON), tokens),
-        "swiglu": Piece(lambda g, a, b: g.op("Mul", nn.silu(g, a), b), (Operand(hidden),) * 2, Operand(hidden)),
+        "swiglu": swiglu(hidden),
         "q": head_norm(width, NEIGHBOURS, source),
         "k": head_norm(width, NEIGHBOURS, source, width),
     }

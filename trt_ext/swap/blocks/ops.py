@@ -62,12 +62,12 @@ class BlockOps:
     def products(self, x: Tensor, *paths: str) -> list[Tensor]:
         return [self.modules[path](x) for path in paths]
 
-    def norm(self, path: str, channels: int) -> tuple[Tensor, Tensor]:
+    def norm(self, path: str, channels: int, is_stored: bool = True) -> tuple[Tensor, Tensor]:
         """A gain that is offloaded, quantised or under a LoRA is read off the result of the host's own norm."""
         norm: Any = self.modules[path]
         (gain,), (dtype, device) = (each for each in norm._parameters.values() if each is not None), self.pieces[2:]
         is_at_hand = (type(gain), gain.dtype, gain.device) == (Parameter, dtype, device) and "forward" not in vars(norm)
-        if not is_at_hand or self.rules.derivation(norm, "weight"):
+        if not (is_stored and is_at_hand) or self.rules.derivation(norm, "weight"):
             gain = norm(torch.full((1, 1, channels), _PROBE, dtype=dtype, device=device)).to(dtype)
         # Without an epsilon, torch takes that of the type in which it sums.
         return gain.detach().view(1, 1, -1), _vector(

@@ -50,7 +50,8 @@ class BlockWatch(Watch):
 
     def _require_known(self, name: str, module: Module, is_norm: bool) -> None:
         kind, weights = type(module).__name__, sum(each is not None for each in module._parameters.values())
-        if kind not in (("RMSNorm",) if is_norm else self.kind.classes) or weights != is_norm:
+        classes = (self.kind.norm_class,) if is_norm else self.kind.classes
+        if kind not in classes or weights != (self.kind.own_weights if module is self.module else is_norm):
             raise ModelError(f"{name} is a {kind} that {self._model.title} does not have there.")
         processor = getattr(module, "processor", None)
         if processor is not None and type(processor).__name__ != self.kind.processor:
