@@ -25,10 +25,10 @@ class WebUI:
     def __init__(self, port, cache, is_a1111):
         self.port, self.cache, self.is_a1111 = port, cache, is_a1111
 
-    def ask(self, path, body=None):
+    def ask(self, path, body=None, method=None):
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(
-            f"http://127.0.0.1:{self.port}{path}", data, {"Content-Type": "application/json"}
+            f"http://127.0.0.1:{self.port}{path}", data, {"Content-Type": "application/json"}, method=method
         )
         with urllib.request.urlopen(request, timeout=900) as answer:
             return json.load(answer)
@@ -40,7 +40,8 @@ class WebUI:
         """The pixels and the infotext of each. Of several steps, the last is too small to show in them."""
         self.set(**{settings.ENABLED: on})
         job = {"prompt": "a cat", "seed": 1, "steps": 1, "width": 64, "height": 64, "sampler_name": "Euler", **job}
-        overrides = {"sd_model_checkpoint": f"{checkpoint}.safetensors", **job.pop("override_settings", {})}
+        file = checkpoint if checkpoint.endswith(".gguf") else f"{checkpoint}.safetensors"
+        overrides = {"sd_model_checkpoint": file, **job.pop("override_settings", {})}
         job |= {"override_settings": overrides, "override_settings_restore_afterwards": False}
         answer = self.ask(f"/sdapi/v1/{route}", job)
         images = [
@@ -95,6 +96,15 @@ class WebUI:
         """What each engine that the infotext names under `key` is for, sorted."""
         named = re.search(f'(?:, |\n){key}: ("[^"]*"|[^,]*)', text)[1]
         return sorted(each["purpose"] for each in self.ask("/tensorrt/v1/engines")["engines"] if each["id"] in named)
+
+    def measure(self, **request):
+        task = self.ask("/tensorrt/v1/tasks/measure", request)
+        deadline = time.monotonic() + 600
+        while task["state"] in ("queued", "running") and time.monotonic() < deadline:
+            time.sleep(0.5)
+            task = next(each for each in self.ask("/tensorrt/v1/status")["tasks"] if each["id"] == task["id"])
+        assert (task["state"], task["error"]) == ("done", "")
+        return self.ask("/tensorrt/v1/measurement")
 
     def reload(self):
         starts = (self.cache.parent / "log").read_bytes().count(b"Startup time")

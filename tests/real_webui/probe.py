@@ -1,7 +1,9 @@
 """A second extension, which patches the UNet as unknown ones do and tells what is on it."""
 
+import sys
+
 import torch
-from modules import devices, infotext_utils, script_callbacks, shared
+from modules import devices, infotext_utils, script_callbacks, sd_models, shared
 
 
 def unet():
@@ -74,6 +76,114 @@ def exact():
     return undo
 
 
+def last_block():
+    lists = (getattr(unet(), name, None) for name in ("single_blocks", "layers", "blocks"))
+    return next(filter(None, lists))[-1]
+
+
+def last_layers(kind):
+    return [module for module in last_block().modules() if type(module).__name__ == kind]
+
+
+def replaced(owner, name, function):
+    """`function` gets what it replaces as its first argument."""
+    own, was_held = getattr(owner, name), name in vars(owner)
+    setattr(owner, name, lambda *args, **kwargs: function(own, *args, **kwargs))
+    return lambda: setattr(owner, name, own) if was_held else delattr(owner, name)
+
+
+def negated(own, *args, **kwargs):
+    return -own(*args, **kwargs)
+
+
+def around_block():
+    return replaced(last_block(), "forward", negated)
+
+
+def after_block():
+    return last_block().register_forward_hook(lambda module, arguments, result: -result).remove
+
+
+def on_norm():
+    return last_layers("RMSNorm")[0].register_forward_hook(lambda module, arguments, result: -3 * result).remove
+
+
+def on_layer():
+    """An LLLite replaces the forward of linear layers."""
+    return replaced(last_layers("Linear")[1], "forward", lambda own, x: -3 * own(x))
+
+
+def on_block_class():
+    return replaced(type(last_block()), "forward", negated)
+
+
+def on_layer_class():
+    return replaced(type(last_layers("Linear")[0]), "forward", lambda own, *args: 1.3 * own(*args))
+
+
+def on_attention():
+    """Each of the host's model files has a name of its own for the attention."""
+    return replaced(sys.modules[type(last_block()).__module__], "attention_function", negated)
+
+
+def reloading(**functions):
+    """Replaces those of these functions that a Forge's memory management has, and has it load the model again."""
+    memory = sys.modules["backend.memory_management"]
+    undos = [replaced(memory, name, function) for name, function in functions.items() if hasattr(memory, name)]
+    sd_models.model_data.forge_hash = ""
+
+    def undo():
+        for each in undos:
+            each()
+        sd_models.model_data.forge_hash = ""
+
+    return undo
+
+
+def computing_in(dtype):
+    """The host chooses as on a card that has this one 16-bit type. The VAE stays in fp32."""
+    return reloading(
+        should_use_bf16=lambda *_, **__: dtype == torch.bfloat16,
+        should_use_fp16=lambda *_, **__: dtype == torch.float16,
+        vae_dtype=lambda *_, **__: torch.float32,
+    )
+
+
+def bfloat16():
+    return computing_in(torch.bfloat16)
+
+
+def float16():
+    return computing_in(torch.float16)
+
+
+def fp8_card():
+    """Neo then makes the products of scaled weights in fp8."""
+    return reloading(supports_fp8_compute=lambda *_, **__: True)
+
+
+def offloaded():
+    """The host loads the denoiser as if half of it fitted on the GPU."""
+    memory = sys.modules["backend.memory_management"]
+
+    def load(own, loaded, *args, **kwargs):
+        patcher = loaded.model
+        if not hasattr(patcher.model, "diffusion_model"):
+            return own(loaded, *args, **kwargs)
+        held = patcher.loaded_size() if hasattr(patcher, "loaded_size") else 0  # Neo is told how much more to load.
+        return own(loaded, memory.module_size(patcher.model) // 2 - held or 1, **kwargs)
+
+    undos = replaced(memory.LoadedModel, "model_load", load), reloading()
+    return lambda: [each() for each in undos]
+
+
+PATCHES = (
+    *(hook, regions, decorated, activation, motion, quantised, exact),
+    *(around_block, after_block, on_norm, on_layer, on_block_class, on_layer_class, on_attention),
+    *(bfloat16, float16, fp8_card, offloaded),
+)
+
+
 def insist(demo, app):
     """At the tests' tiny sizes a dynamic engine can be slower than PyTorch."""
     from trt_ext.webui import controller
@@ -87,9 +197,7 @@ def routes(demo, app):
 
     @app.post("/probe/patch/{name}")
     def patch(name: str):
-        undos.append(
-            {each.__name__: each for each in (hook, regions, decorated, activation, motion, quantised, exact)}[name]()
-        )
+        undos.append({each.__name__: each for each in PATCHES}[name]())
 
     @app.post("/probe/paste")
     def paste(body: dict):
@@ -107,6 +215,16 @@ def routes(demo, app):
         """The weights' types, and the number of layers that hold an unmerged LoRA."""
         unmerged = [m for m in unet().modules() if vars(m).get("forge_online_loras") or vars(m).get("weight_function")]
         return {"types": sorted({str(weight.dtype) for weight in unet().parameters()}), "unmerged": len(unmerged)}
+
+    @app.post("/probe/transformer")
+    def transformer():
+        """The type in which it computes, how many of its layers are offloaded, and its modules with a `forward`."""
+        modules = dict(unet().named_modules())
+        return {
+            "computes": str(unet().computation_dtype),
+            "offloaded": sum(hasattr(module, "prev_parameters_manual_cast") for module in modules.values()),
+            "hooked": [name for name, module in modules.items() if "forward" in vars(module)],
+        }
 
     @app.post("/probe/apply-storage")
     def apply_storage():
