@@ -70,7 +70,7 @@
         if (!mayBuild() || !state.status.checkpoint) return null;
         const checkpoint = readCheckpoint(), head = el("h3", {}, t("Build an engine"));
         if (!checkpoint || checkpoint.unsupported) {
-            const note = checkpoint ? checkpoint.unsupported : !state.unread.checkpoint && t("Reading the checkpoint");
+            const note = checkpoint ? `${t("No engine can be built for this file.")} ${checkpoint.unsupported}` : !state.unread.checkpoint && t("Reading the checkpoint");
             return [head, el("div.row", {}, checkpointField()), el("p.note", {}, note)];
         }
         if (form.family !== checkpoint.family) {

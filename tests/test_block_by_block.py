@@ -2,6 +2,7 @@
 
 import random
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -17,6 +18,7 @@ from test_patched_code import PATCHES
 from torch.utils.flop_counter import FlopCounterMode
 
 from trt_ext.cli.pytorch import Inputs
+from trt_ext.engines import memory
 from trt_ext.engines.loaded import LoadedEngine
 from trt_ext.engines.profile import Shape
 from trt_ext.errors import RunError
@@ -405,8 +407,27 @@ def test_the_host_runs_the_parts_at_which_it_is_faster(swap, unet, runner, slice
     assert {key for key in slices if key.startswith("middle")} == {"middle_block.0", f"{KEY}.ff", "middle_block.2"}
 
 
-@pytest.mark.parametrize("walk_seconds", [0.5, 2])
-def test_the_host_runs_where_the_whole_call_is_slower_block_by_block(swap, unet, slices, monkeypatch, walk_seconds):
+@pytest.mark.parametrize("may_spill", [False, True])
+def test_a_parts_win_is_timed_again_only_if_it_came_from_a_nearly_full_card(swap, unet, monkeypatch, may_spill):
+    races, own, clock = [], part_runner.PartRunner.run, SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr(part_runner, "race", lambda on_engine, call: races.append(call) or (1, 2))
+    monkeypatch.setattr(part_runner.PartRunner, "run", lambda self, *more: own(self._replace(insists=False), *more))
+    monkeypatch.setattr(memory, "may_spill", lambda device: may_spill)
+    for module in (part_runner, trial):
+        monkeypatch.setattr(module, "time", clock)
+    inputs = Inputs.random(unet, tiny.SHAPE)
+    with hooking(unet.conv_in):
+        for seconds, is_timed in ((0, True), (1799, False), (1801, may_spill)):
+            clock.monotonic = partial(float, seconds)
+            races.clear()
+            through(unet, inputs)
+            assert bool(races) == is_timed and swap.share > 0.95
+
+
+@pytest.mark.parametrize(("walk_seconds", "may_spill"), [(0.5, False), (0.5, True), (2, False)])
+def test_the_host_runs_where_the_whole_call_is_slower_block_by_block(
+    swap, unet, slices, monkeypatch, walk_seconds, may_spill
+):
     clock, own, inputs = SimpleNamespace(seconds=0, day=0), Swap.part_runner, Inputs.random(unet, tiny.SHAPE)
 
     def not_insisting(*arguments):
@@ -424,12 +445,13 @@ def test_the_host_runs_where_the_whole_call_is_slower_block_by_block(swap, unet,
     monkeypatch.setattr(part_runner, "race", lambda on_engine, call: (1, 2))
     monkeypatch.setattr(trial, "now", lambda device: clock.seconds)
     monkeypatch.setattr(trial, "time", SimpleNamespace(monotonic=lambda: clock.day))
+    monkeypatch.setattr(memory, "may_spill", lambda device: may_spill)
     unet.conv_out.register_forward_hook(tick)
     assert shares(6) == [True] * 4 + [False] * 2 and swap.reason == Why.TIMING.value
     assert shares(3) == [walk_seconds < 1] * 3
     assert ("1000.0 ms against 2000.0 ms block by block" in swap.reason) == (walk_seconds > 1)
     clock.day += 1801
-    assert shares(1) == [True]
+    assert shares(4) == [True] * 3 + [walk_seconds < 1 and not may_spill]  # A trial begins anew, or its win holds.
 
 
 def test_a_part_that_a_patch_takes_gradients_through_runs_on_pytorch(swap, unet, runner):

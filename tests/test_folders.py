@@ -31,6 +31,7 @@ def assert_as_diffusers_loads(folder, **options):
         pytest.param([BIN, {}, FP16, {"variant": "non_ema"}], None, id="all that SD 1.5 has"),
         pytest.param([BIN, FP16], None, id="a plain .bin"),
         pytest.param([{"variant": "bf16"}, FP16, {"variant": "ema"}], "fp16", id="variants only"),
+        pytest.param([{"variant": "non-ema"}], "non-ema", id="a variant with a hyphen"),
         pytest.param([FP16, FP16 | {"max_shard_size": MANY}], "fp16", id="a sharded variant"),
     ],
 )
@@ -41,6 +42,13 @@ def test_each_save_has_other_weights_and_the_right_one_is_read(saves, variant, t
     for litter in (f"{STEM} (1).safetensors", f"._{STEM}.safetensors", f"{STEM}.safetensors.part", "model.safetensors"):
         (tmp_path / "unet" / litter).touch()
     assert_as_diffusers_loads(tmp_path / "unet", variant=variant)
+
+
+def test_weights_that_a_browser_has_renamed_are_not_called_missing(tmp_path):
+    tiny.unet().save_pretrained(tmp_path)
+    (tmp_path / f"{STEM}.safetensors").rename(tmp_path / f"{STEM} (1).safetensors")
+    with pytest.raises(ModelError, match=rf"\(1\).safetensors. Rename it to {STEM}.safetensors"):
+        open_checkpoint(tmp_path)
 
 
 @pytest.fixture

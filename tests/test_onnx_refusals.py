@@ -19,6 +19,7 @@ from trt_ext.onnx_import.recipe import OnnxRecipe, Options, read_for_build
 from trt_ext.onnx_import.revision import revision
 from trt_ext.onnx_import.source import read_source
 from trt_ext.runtime.flavours import flavour
+from trt_ext.runtime.gpu import gpu
 from trt_ext.runtime.messages import plain
 
 INTERNALS = re.compile(r"Myelin|DLA|Error Code|Assertion|\.cpp|cudaError|&&")
@@ -138,6 +139,21 @@ def test_uint8_is_refused_where_tensorrt_would_take_it_for_int8(zero_point, path
     assert layer.get_output(0).dtype.name == "INT8"
     assert "cannot quantise to uint8" in refusal(path)
     assert [revision(read_source(path), False, Toolchain(runner)) for runner in (TENSORRT, REFERENCE)] == [3, 1]
+
+
+@pytest.mark.parametrize("dtype", ["int16", "uint16", "uint32", "uint64", "complex64"])
+def test_an_input_of_a_type_that_tensorrt_lacks_is_named(dtype, path, cli):
+    save(path, [node("Identity", ["pitch"], ["y"])], {"pitch": (dtype, [2])}, {"y": (dtype, [2])})
+    with pytest.raises(BuildError):
+        parse(path.read_bytes())
+    assert re.search(f"pitch is of type {dtype}.* Export the model with", cli("inspect", path)[1]["refusal"])
+
+
+def test_a_size_that_tensorrt_works_out_on_a_gpu_says_so_where_there_is_no_driver(path):
+    if gpu():
+        pytest.skip("needs a machine without a GPU")
+    save(path, [node("Range", list("abc"), ["y"])], dict.fromkeys("abc", ("float32", [])), Y)
+    assert "Range: the size of its result can only be worked out on a GPU). Build it where" in refusal(path)
 
 
 def test_symmetric_int8_is_taken(path, cli):

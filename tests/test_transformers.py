@@ -3,6 +3,7 @@
 import random
 from contextlib import ExitStack
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import accelerate as offloading
@@ -15,6 +16,7 @@ from diffusers.models.transformers import transformer_flux
 from tiny_dit import FAMILIES, accelerated, error, inputs, through
 
 from trt_ext import accelerate
+from trt_ext.engines import memory
 from trt_ext.engines.cache import EngineCache
 from trt_ext.engines.loaded import LoadedEngine
 from trt_ext.engines.profile import Profile
@@ -24,6 +26,7 @@ from trt_ext.errors import ModelError, RunError, SettingError
 from trt_ext.models.architecture import Dit
 from trt_ext.models.features import Features
 from trt_ext.models.table import transformer_for
+from trt_ext.swap import trial
 from trt_ext.swap.blocks import runner as block_runner
 from trt_ext.swap.call import relative_error
 from trt_ext.swap.reasons import Why
@@ -308,8 +311,12 @@ def test_after_a_failure_the_host_runs_the_rest_until_the_next_prompt(network, s
     assert swap.share == 1
 
 
-def test_a_kind_of_block_that_is_slower_stays_with_the_host(network, swap, runner, monkeypatch):
-    times, own = [(1, 2), (3, 2)], Swap.lend
+@pytest.mark.parametrize("may_spill", [False, True])
+def test_a_kind_of_block_that_is_slower_stays_with_the_host(network, swap, runner, monkeypatch, may_spill):
+    times, own, clock = [(1, 2), (3, 2)], Swap.lend, SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr(memory, "may_spill", lambda device: may_spill)
+    for module in (block_runner, trial):
+        monkeypatch.setattr(module, "time", clock)
     monkeypatch.setattr(block_runner, "race", lambda on_engine, call: (on_engine(), call.on_pytorch(), times.pop(0))[2])
 
     def lend(self, *given):
@@ -321,6 +328,10 @@ def test_a_kind_of_block_that_is_slower_stays_with_the_host(network, swap, runne
         assert error(network, inputs(network, tokens=(tokens,) * 2)) < CLOSE[runner]
         assert swap.share == 0.33
         assert swap.reason == f"{Why.SLOWER.value} Its single block takes 2.00 ms against 3.00 ms."
+    clock.monotonic = lambda: 1801  # A loss is timed again by now, and so is a win from a nearly full card.
+    times += [(1, 2), (1, 2)]
+    through(network, inputs(network, tokens=(8, 8)))
+    assert (swap.share, len(times)) == (1, 0 if may_spill else 1)
 
 
 def test_undoing_leaves_no_hook(network, swap):

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from threading import Event
 from types import SimpleNamespace
@@ -22,6 +23,7 @@ from trt_ext import files
 from trt_ext.engines.jobs import Control
 from trt_ext.engines.toolchain import Toolchain
 from trt_ext.errors import SaveError
+from trt_ext.migration.leftovers import read_leftovers
 from trt_ext.onnx_import.cache import OnnxCache
 from trt_ext.onnx_import.recipe import Options, read_for_build
 from trt_ext.utilities import Engine
@@ -156,6 +158,16 @@ def test_files_that_are_held_briefly_are_written_and_removed(model, folder, monk
     assert_near(engine(X)["y"], expected(model, X)["y"])
     OnnxCache(folder).remove(engine.engine_path.stem)
     assert not [*folder.glob("*.plan"), *folder.glob("*.source")]
+
+
+def test_nvidias_files_that_are_held_briefly_are_deleted(tmp_path, monkeypatch):
+    (old := tmp_path / "Unet-onnx").mkdir()
+    (old / "model.onnx").touch()
+    (tmp_path / "Unet-trt").mkdir()
+    leftovers = replace(read_leftovers(tmp_path / "Unet-trt"), files={old / "model.onnx": 0})
+    scan(monkeypatch, 3)
+    leftovers.delete()
+    assert not list(old.iterdir())
 
 
 def test_a_held_work_file_fails_no_build_and_is_swept_later(model, folder, monkeypatch):

@@ -9,7 +9,7 @@ from trt_ext.engines.toolchain import REFERENCE, Toolchain
 from trt_ext.engines.unlisted import Lack
 from trt_ext.graph.nodes import KERNELS
 from trt_ext.runtime.problems import MESSAGES
-from trt_ext.swap.reasons import Why
+from trt_ext.swap.reasons import GTX_16_ADVICE, Why
 from trt_ext.webui import languages, measure, service, settings, status, tasks
 from trt_ext.webui.inputs import Rule
 from trt_ext.webui.refusals import Refusal
@@ -25,6 +25,7 @@ def test_it_is_complete():
         *(each.value for each in (*Why, *Rule, *Lack)),
         *(f"Fastest {kind}" for kind in KERNELS),
         service.NOT_MENDED,
+        GTX_16_ADVICE,
         *(sentence for pair in MESSAGES.values() for sentence in pair),
         *(refusal.value[1] for refusal in Refusal),
         *(text for setting in settings.SETTINGS for text in (setting.label, *setting.choices)),

@@ -22,7 +22,11 @@ _log = logging.getLogger("trt_ext")
 _COMPILING_SECONDS = 0.03  # A context that is made sooner has found its kernels cached, so they are not saved again.
 # The next step after a failure, by a part of its cause. The last row matches any.
 _QUANTISED = {"quantiz": "Use the model's unquantised file."}
-_PARSE_ADVICE = {**_QUANTISED, "": "Export it with other operators or another opset."}
+_PARSE_ADVICE = {
+    **_QUANTISED,
+    "on a GPU": "Build it where there is a GPU and its driver, or export it with constants for that node's sizes.",
+    "": "Export it with other operators or another opset.",
+}
 _BUILD_ADVICE = {
     "workspace": "Raise the workspace limit, or try smaller ranges.",
     "memory|alloc": "Try smaller ranges, or free memory.",

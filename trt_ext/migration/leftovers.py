@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from ..engines.profile import Profile, Range
 from ..errors import MigrationError, ProfileError
-from ..files import MALFORMED, read_json
+from ..files import MALFORMED, delete, read_json
 
 ENGINES_FOLDER, INDEX = "Unet-trt", "model.json"
 _EXPORTS_FOLDER = "Unet-onnx"
@@ -48,7 +48,7 @@ class Leftovers:
         """The index stays: it is small, and has the ranges."""
         for file in self.files:
             try:
-                file.unlink(missing_ok=True)
+                delete(file)
             except OSError as error:
                 raise MigrationError(
                     f"{file} cannot be deleted ({error.strerror}). Close what uses it, or delete it by hand."

@@ -35,12 +35,12 @@ def build_foreign_plan(
 ) -> tuple[bytes, list[TensorSpec]]:
     """The plan, and its tensors in TensorRT's types. `origin` is a file beside the model's external weights."""
     from .source import nodes  # These import onnx, which running an engine does not need.
-    from .support import explain, lacking_operators, refuse_unsigned
+    from .support import explain, lacking_operators, refuse_types
 
     trt, every = flavour().trt, nodes(model)
     tensors: list[TensorSpec] = []
     load_plugins(plugins)
-    refuse_unsigned(model, origin)
+    refuse_types(model, origin)
 
     def adjust(builder: Any, network: Any, config: Any) -> None:
         inputs = list(map(network.get_input, range(network.num_inputs)))

@@ -51,7 +51,7 @@ def check_types(source: Source) -> None:
         if spec.dtype not in ITEM_BYTES and (spec.role, spec.dtype) != ("output", "undefined"):
             raise ParseError(
                 f"The {spec.role} {spec.name} is of type {spec.dtype}, which an engine cannot have. "
-                "Export the model with tensors of numbers as its inputs and outputs."
+                "Export the model with tensors of numbers, such as int64 or float32, as its inputs and outputs."
             )
 
 

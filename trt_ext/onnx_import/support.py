@@ -53,9 +53,12 @@ def unsigned_quantiser(model: ModelProto, path: Path) -> NodeProto | None:
     return None
 
 
-def refuse_unsigned(model: ModelProto, path: Path) -> None:
-    """With a zero point of 0, the parser would take uint8 for int8, and so cut off the upper half of the values."""
-    if node := unsigned_quantiser(model, path):
+def refuse_types(model: ModelProto, path: Path) -> None:
+    """Refuses those types which the parser would mistake, or refuse without naming the tensor."""
+    for value in (*model.graph.input, *model.graph.output):
+        if value.type.tensor_type.elem_type == TensorProto.INT16:
+            raise ParseError(f"{value.name} is of type int16, which TensorRT lacks. Export the model with int32 there.")
+    if node := unsigned_quantiser(model, path):  # The parser would take it for int8, and cut off half of the values.
         raise ParseError(
             f"TensorRT cannot quantise to uint8, as the node {_name(node)} (QuantizeLinear) does. "
             "Use the model's unquantised file, or quantise it symmetrically to int8."

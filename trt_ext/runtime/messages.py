@@ -9,6 +9,7 @@ NO_KERNEL = "there is no kernel for"
 _CAUSES = {
     r"Non-zero zero point": "only symmetric quantisation is supported",
     r"UINT8.*DLA|DLA.*UINT8": "uint8 is supported only for a model's inputs and outputs",
+    r"isInFlight.*CUDA driver version is insufficient": "the size of its result can only be worked out on a GPU",
     r"OutOfMemory": "out of memory",
     r"within workspace limit": "no kernel fits within the workspace limit",
     r"Attention operation was not supported": f"{NO_KERNEL} an Attention of these types and sizes",

@@ -19,7 +19,7 @@ from . import verdicts
 from .call import Call, Result
 from .comparison import Run, compare, race, telling
 from .reasons import Reason, Refused, Why
-from .trial import LOSS_SECONDS, Trial
+from .trial import Trial, believed_until
 from .verdicts import Verdict
 
 
@@ -115,7 +115,7 @@ class Check:
         self._done.passed.update((*self._keys(entry), self._keys(entry)))
         if self.has_timed:
             is_fleeting |= speed.engine_ms >= speed.pytorch_ms
-            self._done.fleeting[self._race_of(entry)] = speed, time.monotonic() + LOSS_SECONDS * is_fleeting
+            self._done.fleeting[self._race_of(entry)] = speed, believed_until(True, call.device) if is_fleeting else 0
         return speed
 
     def _race_of(self, entry: Entry) -> object:

@@ -26,7 +26,7 @@ from .network import Network
 from .reasons import Reason, Refused, Why, unusable
 from .rows import Feed, batches, run_by_rows
 from .translator import PartCall
-from .trial import LOSS_SECONDS
+from .trial import believed_until
 
 _CONDITION = "condition"
 
@@ -80,7 +80,8 @@ class PartRunner(NamedTuple):
         weighted = common, part.key, self.checkpoint
         raced = sized, copies, as_graph, self.kernels
         loss, until = self.done.part_races.get(raced, (None, 0.0))
-        if refusal := self.done.failed.get((sized, weighted)) or (time.monotonic() < until and loss):
+        is_timed = time.monotonic() < until
+        if refusal := self.done.failed.get((sized, weighted)) or (is_timed and loss):
             raise Refused(refusal)
         result = None
         if sized not in self.done.passed:
@@ -88,7 +89,7 @@ class PartRunner(NamedTuple):
         if not self.done.passed.issuperset((sized, weighted)) or self.done.have_failed(weighted):
             result = self._compare(part, call, on_engine, (sized, weighted))
         engine = partial(on_engine, call, self._is_precise(weighted))
-        if not self.insists and (loss or raced not in self.done.part_races):
+        if not (self.insists or is_timed):
             self._race(part, call, lambda: (look(), engine()), raced)
         return engine() if result is None else result
 
@@ -132,7 +133,7 @@ class PartRunner(NamedTuple):
             engine_ms, pytorch_ms = race(on_engine, call)
         detail = f"Its {part.kind.name} takes {pytorch_ms:.2f} ms against {engine_ms:.2f} ms."
         loss = Reason(Why.SLOWER, detail) if engine_ms >= pytorch_ms else None
-        self.done.part_races[key] = loss, time.monotonic() + LOSS_SECONDS
+        self.done.part_races[key] = loss, believed_until(bool(loss), call.device)
         if loss:
             raise Refused(loss)
 

@@ -5,6 +5,11 @@ from __future__ import annotations
 from enum import Enum
 from typing import NamedTuple
 
+GTX_16_ADVICE = (
+    "It uses float32. On a GTX 16 card, start Forge or reForge with --all-in-fp16, Forge Neo with --force-fp16, or"
+    " A1111 without --no-half. If pictures then turn black, go back."
+)
+
 
 class Why(Enum):
     """Whole sentences without values, so that they can be translated. The values go into `Reason.detail`."""
@@ -53,13 +58,8 @@ class Refused(Exception):
 
 def wrong_precision(precision: str, gpu_name: str) -> Reason:
     """The three Forges choose fp32 for a GTX 16 by themselves, so there the user has no flag to drop."""
-    advice = ""
-    if precision == "float32" and "GTX 16" in gpu_name:
-        advice = (
-            " On a GTX 16 card, start Forge or reForge with --all-in-fp16, Forge Neo with --force-fp16, or A1111"
-            " without --no-half. If pictures then turn black, go back."
-        )
-    return Reason(Why.PRECISION, f"It uses {precision}.{advice}")
+    needs_a_flag = precision == "float32" and "GTX 16" in gpu_name
+    return Reason(Why.PRECISION, GTX_16_ADVICE if needs_a_flag else f"It uses {precision}.")
 
 
 def unusable(what: str) -> Refused:

@@ -12,12 +12,18 @@ from contextlib import contextmanager
 
 import torch
 
+from ..engines import memory
 from .comparison import now
 from .reasons import Reason, Why
 
 _WALKS = 3  # The first may still capture CUDA graphs.
 _HOST_CALLS = 2
-LOSS_SECONDS = 1800  # A loss to PyTorch may have come from other work on the GPU, and is believed for this long.
+_DOUBTFUL_SECONDS = 1800
+
+
+def believed_until(is_doubtful: bool, device: torch.device) -> float:
+    """For a timing just taken. A loss is doubtful, since the GPU may have had other work. So is a full card's time."""
+    return time.monotonic() + _DOUBTFUL_SECONDS if is_doubtful or memory.may_spill(device) else math.inf
 
 
 class Trial:
@@ -39,7 +45,7 @@ class Trial:
         walk, host = 1000 * min(self._walks), 1000 * min(self._host_calls)
         if walk < host:
             return None
-        self._until = min(self._until, time.monotonic() + LOSS_SECONDS)
+        self._until = min(self._until, time.monotonic() + _DOUBTFUL_SECONDS)
         return Reason(Why.SLOWER, f"A step takes {host:.1f} ms against {walk:.1f} ms block by block.")
 
     @contextmanager
@@ -49,6 +55,7 @@ class Trial:
         yield
         if start is not None:
             times.append(now(device) - start)
+            self._until = min(self._until, believed_until(False, device))
 
     def restart(self) -> None:
         """After a call whose time went into comparisons."""

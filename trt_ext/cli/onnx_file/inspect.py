@@ -17,7 +17,7 @@ from ...onnx_import.recipe import inlined
 from ...onnx_import.rewrites import rewrite
 from ...onnx_import.signature import check_types, largest_outputs, outputs_of, profiles_for
 from ...onnx_import.source import Source, nodes, parameters, read_source
-from ...onnx_import.support import explain, lacking_operators, refuse_unsigned
+from ...onnx_import.support import explain, lacking_operators, refuse_types
 from ...runtime.flavours import flavour
 from ...runtime.plugins import load_plugins
 from ..report import Report
@@ -78,7 +78,7 @@ def _support(source: Source, profiles: list[InputProfile]) -> dict[str, Any]:
             declare_axes(source.model, source.inputs, [each.shapes for each in profiles] or [declared])
             model = inlined(source.model) if source.model.functions else source.model
             rewrite(model, source.path)
-            refuse_unsigned(model, source.path)
+            refuse_types(model, source.path)
             parse(model.SerializeToString(), source.path)
         except ParseError as error:
             refusal = str(error)

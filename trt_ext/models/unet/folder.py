@@ -35,6 +35,8 @@ def unet_files(folder: Path) -> list[Path]:
         raise ModelError(f"{folder} lacks its folder unet. Download it again.")
     if any(map(SHARD.search, (file.name for file in home.glob(f"{STEM}*")))):
         raise ModelError(f"{home} has shards, but lacks their index, {STEM}.safetensors.index.json. Download it again.")
+    if other := min((file for end in ("safetensors", "bin") for file in home.glob(f"{STEM}*.{end}")), default=None):
+        raise ModelError(f"diffusers loads no file of the name {other}. Rename it to {STEM}{other.suffix}.")
     raise ModelError(f"{home} has no {STEM} file. Give a diffusers folder or a checkpoint file.")
 
 
@@ -56,7 +58,7 @@ def _entries(home: Path, stem: str) -> dict[str, Path]:
     files, found = [file for file in home.iterdir() if not SHARD.search(file.name)], dict[str, Path]()
     for entry in _ENTRIES:
         for file in files:
-            if match := re.fullmatch(stem + entry.format(variant=r"(?:\.(\w+))?"), file.name):
+            if match := re.fullmatch(stem + entry.format(variant=r"(?:\.([\w-]+))?"), file.name):
                 found.setdefault(match[1] or "", file)
     return {variant: found[variant] for variant in sorted(found, key=lambda name: (name != "", name != "fp16", name))}
 
