@@ -146,6 +146,11 @@ def test_uv_installs_from_pips_mirror(bare_host, why):
         host.env["COMMANDLINE_ARGS"] = "--api --uv-symlink"
     else:
         (host.site / "pip").unlink()
+    for info in host.site.glob("*.dist-info"):  # From 0.14, uv adds this mark to an installed package that is named.
+        (info / "REQUESTED").touch()
+        record = (info / "RECORD").read_text()
+        (info / "RECORD").unlink()
+        (info / "RECORD").write_text(f"{record}{info.name}/REQUESTED,,\n")
     before = host.files()
     host.start()
     assert host.problems() == {}

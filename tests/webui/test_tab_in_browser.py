@@ -218,9 +218,9 @@ def test_a_missed_size_is_one_click_from_the_badge(tab, site):
     expect(tab.locator("#trt_ext_status h3")).to_have_text("TensorRT is off")
 
 
-def test_a_transformers_engine_is_built_and_listed_without_sizes(tab, address, tmp_path):
+def test_a_transformers_engine_is_built_and_listed_without_sizes(tab, site, tmp_path):
     name = "flux-dev.safetensors"
-    order(tab, address, files={name: str(write_transformer(tmp_path / name))}, host={"selected": name})
+    order(tab, site[0], files={name: str(write_transformer(tmp_path / name))}, host={"selected": name})
     expect(tab.locator("#trt_ext_build")).to_contain_text("Any size")
     expect(tab.locator("#trt_ext_ranges, #trt_ext_more")).to_have_count(0)
     tab.click("#trt_ext_start")
