@@ -13,12 +13,13 @@ class Residence:
     """Torch's own allocator keeps freed memory mapped until it gives some back, which it counts.
 
     Under cudaMallocAsync the driver may unmap whatever is freed, so there the weights' storages must be alive too.
-    Torch 2.1 reports a storage as dead at once, which errs on the safe side.
     """
 
     def __init__(self, weights: Iterable[Tensor], device: torch.device) -> None:
         self._device, self._dead = device, list[object]()
         watched = () if _keeps_freed_memory(device) else weights
+        if watched and not _storages_can_be_watched():
+            self._dead, watched = [None], ()
         self._storages = [weakref.ref(weight.untyped_storage(), self._dead.append) for weight in watched]
         self.mark()
 
@@ -32,6 +33,12 @@ class Residence:
 
 def _keeps_freed_memory(device: torch.device) -> bool:
     return device.type != "cuda" or torch.cuda.get_allocator_backend() == "native"
+
+
+def _storages_can_be_watched() -> bool:
+    """Torch 2.1 makes a new Python object for each access, and a weak reference to one crashes the process."""
+    tensor = torch.empty(1)
+    return tensor.untyped_storage() is tensor.untyped_storage()
 
 
 def _allocators_mark(device: torch.device) -> int:
