@@ -194,6 +194,7 @@ def test_a_unet_of_another_kind_is_refused_with_the_cause(names, message, tmp_pa
     ("name", "message"),
     [
         ("model.diffusion_model.transformer_blocks.0.img_mod.1.weight", "Qwen-Image"),
+        ("distilled_guidance_layer.in_proj.weight", "Chroma"),
         ("cap_embedder.0.weight", "Lumina"),
         ("head.modulation", "Wan"),
         ("model.diffusion_model.blocks.0.weight", "another design"),

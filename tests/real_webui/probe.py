@@ -105,12 +105,12 @@ def after_block():
 
 
 def on_norm():
-    return last_layers("RMSNorm")[0].register_forward_hook(lambda module, arguments, result: -3 * result).remove
+    return last_layers("RMSNorm")[0].register_forward_hook(lambda module, arguments, result: -30 * result).remove
 
 
 def on_layer():
     """An LLLite replaces the forward of linear layers."""
-    return replaced(last_layers("Linear")[1], "forward", lambda own, x: -3 * own(x))
+    return replaced(last_layers("Linear")[2], "forward", lambda own, x: -3 * own(x))
 
 
 def on_block_class():
@@ -162,6 +162,36 @@ def fp8_card():
     return reloading(supports_fp8_compute=lambda *_, **__: True)
 
 
+FP8_INPUTS = set()
+
+
+def noting_fp8_inputs():
+    """Notes the shape of each input that Neo rounds."""
+    FP8_INPUTS.clear()
+    tensor = sys.modules["backend.operations_mixed_precision"].QuantizedTensor
+    own = vars(tensor)["from_float"]
+
+    def noting(cls, x, *args, **kwargs):
+        FP8_INPUTS.add(tuple(x.shape))
+        return own.__func__(cls, x, *args, **kwargs)
+
+    tensor.from_float = classmethod(noting)
+    return lambda: setattr(tensor, "from_float", own)
+
+
+def restoring_after_a_refiner():
+    """Neo puts the checkpoint's own weights back only where its page shows the refiner's controls."""
+    refiner = sys.modules["modules.sd_samplers_common"]
+
+    def process(own, job):
+        try:
+            return own(job)
+        finally:
+            refiner.ORIGINAL_CHECKPOINT, sd_models.model_data.forge_hash = None, ""
+
+    return replaced(sys.modules["modules.api.api"], "process_images", process)
+
+
 def offloaded():
     """The host loads the denoiser as if half of it fitted on the GPU."""
     memory = sys.modules["backend.memory_management"]
@@ -180,7 +210,7 @@ def offloaded():
 PATCHES = (
     *(hook, regions, decorated, activation, motion, quantised, exact),
     *(around_block, after_block, on_norm, on_layer, on_block_class, on_layer_class, on_attention),
-    *(bfloat16, float16, fp8_card, offloaded),
+    *(bfloat16, float16, fp8_card, offloaded, noting_fp8_inputs, restoring_after_a_refiner),
 )
 
 
@@ -223,6 +253,7 @@ def routes(demo, app):
         return {
             "computes": str(unet().computation_dtype),
             "offloaded": sum(hasattr(module, "prev_parameters_manual_cast") for module in modules.values()),
+            "fp8_inputs": sorted(FP8_INPUTS),
             "hooked": [name for name, module in modules.items() if "forward" in vars(module)],
         }
 

@@ -21,7 +21,13 @@ from client import ENGINE, assert_agree, differs, distance, engine_in, png
 from trt_ext.swap.reasons import Why
 from trt_ext.webui import settings
 
-TITLES = {"flux": "Flux.1", "zimage": "Z-Image", "anima": "Anima", "krea": "Krea 2", "klein": "Flux.2"}
+FAMILIES = {
+    "flux": "flux",
+    "zimage": "z-image",
+    "anima": "anima",
+    "krea": "krea2",
+    "klein": "flux2",
+}  # as routes name them
 JOB = {"steps": 2, "scheduler": "Simple", "cfg_scale": 1}
 USUAL = {settings.PREPARATION: settings.MANUAL, settings.VAE: False}  # The host's route does not give out ours.
 NEOS_OWN = ("zimage", "anima", "krea", "klein", "lumina", "int8", "kontext", "gains")
@@ -47,14 +53,22 @@ class Family:
             more["prompt"] = f"a cat<lora:{self.name}_{lora}:1>"
         return JOB | {"checkpoint": checkpoint} | more
 
-    def compare(self, *args, **more):
-        return self.webui.compare(**self.job(*args, **more))
+    def compare(self, kind="tiny", *args, **more):
+        """int8 layers round their inputs, so a change in one's last bit moves the host's own picture by 2 levels."""
+        return self.webui.compare(levels=2 if kind == "int8" else 1, **self.job(kind, *args, **more))
 
     def picture(self, *args, **more):
         return self.webui.pictures(**self.job(*args, **more))[0]
 
     def plain(self, *args, **more):
         return self.webui.plain(**self.job(*args, **more))
+
+    def rounded_inputs(self, on):
+        """The shapes of those that Neo rounds to fp8 in a picture from scaled weights."""
+        self.webui.ask("/probe/patch/noting_fp8_inputs", {})
+        self.picture("scaled") if on else self.plain("scaled")
+        self.webui.ask("/probe/undo", {})
+        return self.facts()["fp8_inputs"]
 
     def facts(self):
         return self.webui.ask("/probe/storage", {}) | self.webui.ask("/probe/transformer", {})
@@ -80,7 +94,7 @@ class Family:
         self.webui.ask("/probe/apply-storage", {})
 
 
-@pytest.fixture(params=TITLES)
+@pytest.fixture(params=FAMILIES)
 def family(webui, request):
     if "forge_unet_storage_dtype" not in webui.ask("/sdapi/v1/options"):
         pytest.skip("this host has no transformers that we run")
@@ -100,7 +114,7 @@ def test_the_first_job_orders_the_engine_that_the_next_runs_on(family):
     family.set(**{settings.PREPARATION: settings.BACKGROUND})
     plain = family.plain()
     for engine in webui.ask("/tensorrt/v1/engines")["engines"]:
-        if engine["family"] == TITLES[family.name]:
+        if engine["family"] == FAMILIES[family.name]:
             webui.ask(f"/tensorrt/v1/engines/{engine['id']}", method="DELETE")
     before, (pixels, text) = webui.engines(), family.picture(steps=1)
     assert "UNet runner: PyTorch (no engine)" in text
@@ -160,7 +174,8 @@ def test_a_lora_comes_and_goes(family, way, lora):
     before, _ = family.compare(kind)
     assert (family.facts()["offloaded"] > 0) == (way == "offloaded")
     pixels, _ = family.compare(kind, lora)
-    assert (family.facts()["unmerged"] > 0) == (way == "unmerged" or (way == "offloaded" and family.is_neo))
+    if lora != "gains":  # Neo merges into a norm that it has not offloaded, and always into Krea 2's.
+        assert (family.facts()["unmerged"] > 0) == (way == "unmerged" or (way == "offloaded" and family.is_neo))
     assert differs(pixels, before)
     assert np.array_equal(family.picture(kind)[0], before)
 
@@ -188,6 +203,7 @@ def test_where_the_host_makes_fp8_products_it_is_as_near_to_exact_ones_as_the_ho
     assert f"UNet runner: {ENGINE}" in text and "PyTorch" not in text
     print(f"ours is off by {distance(on, exact):.3f} and the host's by {distance(off, exact):.3f}")
     assert 0 < distance(on, exact) <= 1.5 * distance(off, exact)
+    assert family.rounded_inputs(on=True) == family.rounded_inputs(on=False) != []
 
 
 @only("flux", "anima", "klein")
@@ -250,6 +266,7 @@ def test_a_refiner_with_far_larger_weights(family, in_place):
         pytest.skip("the setting is Neo's")
     if in_place:
         family.set(refiner_fast_sd=True)
+        family.patch("restoring_after_a_refiner")
     job = {"refiner_checkpoint": f"{family.job('refiner')['checkpoint']}.safetensors", "refiner_switch_at": 0.3}
     job["steps"] = 4
     assert differs(family.compare(**job)[0], family.plain(steps=4))
@@ -295,7 +312,7 @@ def described(webui, checkpoint):
 def test_the_tab_knows_a_checkpoints_family_and_engine_from_its_file(family, kind):
     engine = engine_in(family.picture()[1])
     info = described(family.webui, family.job(kind)["checkpoint"])
-    assert (info["unsupported"], info["family"], info["presets"]) == (None, TITLES[family.name], [])
+    assert (info["unsupported"], info["family"], info["presets"]) == (None, FAMILIES[family.name], [])
     assert engine in info["engines"]
 
 

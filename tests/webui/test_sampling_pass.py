@@ -16,6 +16,7 @@ from trt_ext.hosts.ldm import DenoiserTranslator
 from trt_ext.models.table import CONTROLNET
 from trt_ext.swap import fp8
 from trt_ext.swap.reasons import Reason, Why
+from trt_ext.swap.watch import Watch
 from trt_ext.webui import janitor, settings
 from trt_ext.webui.infotext import UNET_KEY
 
@@ -56,6 +57,16 @@ def test_a_refiner_from_the_first_step_on_blames_nobody_and_frees_the_base(host,
         assert base() is None
 
     assert infotext(host, refine) == "PyTorch (no engine)"
+
+
+def test_the_parts_of_a_patched_network_are_not_inspected_again_at_each_pass(host, monkeypatch):
+    host.options[settings.PREPARATION] = settings.WAIT
+    host.add_regions()
+    assert "% with PyTorch (sd-regions)" in infotext(host, lambda: step(host))
+    made, own = [], Watch.__init__
+    monkeypatch.setattr(Watch, "__init__", lambda watch, *given: made.append(watch) or own(watch, *given))
+    assert "% with PyTorch (sd-regions)" in infotext(host, lambda: step(host))
+    assert not made
 
 
 def test_an_extension_that_goes_round_the_unets_forward_is_reported(host):

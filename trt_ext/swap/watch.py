@@ -62,8 +62,8 @@ class Watch:
 
     @property
     def was_accepted(self) -> bool:
-        """Whether the latest look found a network that an engine may stand in for."""
-        return isinstance(self._found, Inspection)
+        """Whether the latest look found a network that an engine may stand in for, or a part of one."""
+        return isinstance(self._found, Inspection) or any(part.was_accepted for part in self.parts.values())
 
     @property
     def names(self) -> Collection[str]:

@@ -51,7 +51,11 @@ def _compute(
     tables: list[Tensor],
     mask: Tensor | None = None,
 ) -> Tensor:
-    """`shared` is the term that all blocks add to their modulations."""
+    """`shared` is the term that all blocks add to their modulations.
+
+    Each layer gets its input with the host's own axes. Neo rounds to fp8 only an input that has two or three.
+    """
+    shape, x = x.shape, x.flatten(1, -2)
     own, cross, embedding = paths.own, paths.cross, ops.silu(embedding)
 
     def attend_to_itself(h: Tensor) -> list[Tensor]:
@@ -62,17 +66,18 @@ def _compute(
 
     def attend_to_the_prompt(h: Tensor) -> list[Tensor]:
         q = ops.piece("norm", *ops.products(h, cross.q), *ops.norm(cross.q_norm, HEAD))
-        k = ops.piece("norm", ops.layer(cross.k, prompt), *ops.norm(cross.k_norm, HEAD))
-        return ops.products(ops.attend(q, k, ops.layer(cross.v, prompt), mask), cross.out)
+        k = ops.piece("norm", ops.layer(cross.k, prompt).flatten(1, -2), *ops.norm(cross.k_norm, HEAD))
+        return ops.products(ops.attend(q, k, ops.layer(cross.v, prompt).flatten(1, -2), mask), cross.out)
 
     def mlp(h: Tensor) -> list[Tensor]:
-        return ops.products(ops.gelu(ops.products(h, paths.mlp[0])[0], "none"), paths.mlp[1])
+        hidden = ops.gelu(ops.products(h.view(shape), paths.mlp[0])[0], "none")
+        return [ops.products(hidden, paths.mlp[1])[0].flatten(1, -2)]
 
     for (down, up), branch in zip(paths.modulations, (attend_to_itself, attend_to_the_prompt, mlp), strict=True):
         vectors = ops.layer(up, ops.layer(down, embedding)) + shared
         shift, scale, gate = vectors.reshape(len(vectors), -1, vectors.shape[-1]).chunk(3, dim=2)
         x = ops.piece("add", x, *branch(ops.piece("modulate", x, shift, scale)), gate)
-    return x
+    return x.view(shape)
 
 
 def _attention(module: str, names: Sequence[str]) -> _Attention:
@@ -103,9 +108,8 @@ def _neo(
     rope_emb_L_1_1_D: Tensor,
     adaln_lora_B_T_3D: Tensor,
 ) -> Tensor:
-    x, tables = x_B_T_H_W_D.flatten(1, 3), rotations.of_matrices(rope_emb_L_1_1_D, HALVES)
-    x = _compute(ops, _IN_NEO, x, crossattn_emb.flatten(1, -2), emb_B_T_D, adaln_lora_B_T_3D, tables)
-    return x.view(x_B_T_H_W_D.shape)
+    tables = rotations.of_matrices(rope_emb_L_1_1_D, HALVES)
+    return _compute(ops, _IN_NEO, x_B_T_H_W_D, crossattn_emb, emb_B_T_D, adaln_lora_B_T_3D, tables)
 
 
 def _diffusers(

@@ -13,6 +13,7 @@ UNQUANTISED = "Give an fp16, bf16 or fp32 version."
 _MODELS = (
     (r"lora_(up|down|A|B)\b|\.lora\.|hada_w1|lokr_w1", "a LoRA"),
     (r"input_hint_block|controlnet_cond_embedding", "a ControlNet"),
+    (r"distilled_guidance_layer\.", "a Chroma model"),
     (r"double_blocks\.|single_transformer_blocks\.", "a Flux model"),
     (r"joint_blocks\.|\.norm1_context\.", "a Stable Diffusion 3 (SD3) model"),
     (r"\.img_mod\.", "a Qwen-Image model"),

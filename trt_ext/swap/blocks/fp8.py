@@ -79,7 +79,7 @@ class Fp8Ops(BlockOps):
     def products(self, x: Tensor, *paths: str) -> list[Tensor]:
         if self._linears.keys().isdisjoint(paths):
             return super().products(x, *paths)
-        rounded = self._rounded(x.flatten(0, 1), _largest_of(x))
+        rounded = self._rounded(x.flatten(0, -2), _largest_of(x))
         return [self._product(path, x, *rounded) if path in self._linears else self.modules[path](x) for path in paths]
 
     def _product(self, path: str, x: Tensor, rounded: Tensor, scale: Tensor) -> Tensor:
@@ -90,7 +90,7 @@ class Fp8Ops(BlockOps):
         )
         self.rounded += 1
         result = result[0] if isinstance(result, tuple) else result  # Forge's torch 2.3 also gives the largest value.
-        return _with_loras(result.unflatten(0, x.shape[:2]), x, linear)
+        return _with_loras(result.unflatten(0, x.shape[:-1]), x, linear)
 
     def _weight(self, path: str, x: Tensor) -> tuple[Tensor, Tensor]:
         linear = self._linears[path]
