@@ -8,6 +8,7 @@ import torch
 from test_transformers import each_family, spoiling
 from tiny_dit import accelerated, error, inputs, through
 
+from trt_ext.hosts.diffusers.transformers import TransformerTranslator
 from trt_ext.swap.call import relative_error
 from trt_ext.swap.reasons import Why
 from trt_ext.webui import infotext
@@ -54,6 +55,18 @@ def test_each_large_product_is_rounded(network, swap, products, count):
     first = through(network, given)
     assert len(products) == count
     assert torch.equal(first, through(network, inputs(network)))
+
+
+def test_weights_that_the_host_overwrites_within_a_pass_are_measured_again(network, swap, monkeypatch):
+    given, (layer, *_) = inputs(network), (each for name, each in network.named_modules() if name.endswith(".to_q"))
+    layer.weight.data /= 16  # Through `data`, no version counter shows it.
+    assert_rounded(network, swap, given)
+    before = list(swap._pass._attached[network].state.largest.values())
+    layer.weight.data *= 16
+    monkeypatch.setattr(TransformerTranslator, "weights_mark", lambda self: "a refiner")
+    assert_rounded(network, swap, given)
+    after = swap._pass._attached[network].state.largest.values()
+    assert {float(new / old) for new, old in zip(after, before, strict=True)} == {1, 16}
 
 
 @each_family

@@ -96,6 +96,7 @@ def test_fluxs_sixteen_channels(half, sizes, runner, common_cache):
         assert_on_engine(swap, vae, half, runner, noise(*sizes))
 
 
+@pytest.mark.skipif(not hasattr(diffusers, "AutoencoderKLFlux2"), reason="this diffusers is older than Flux.2")
 @pytest.mark.parametrize(("half", "sizes"), [("decoder", (2, 32, 5, 3)), ("encoder", (2, 3, 40, 24))])
 def test_flux_2s_vae_with_its_narrower_decoder(half, sizes, runner, common_cache):
     widths = {"block_out_channels": (16, 32, 48, 48), "decoder_block_out_channels": (16, 16, 32, 32)}

@@ -110,7 +110,14 @@ def on_norm():
 
 def on_layer():
     """An LLLite replaces the forward of linear layers."""
-    return replaced(last_layers("Linear")[2], "forward", lambda own, x: -3 * own(x))
+    return replaced(last_layers("Linear")[:3][-1], "forward", lambda own, x: -3 * own(x))
+
+
+def last_bit():
+    """Changes the sample by about one rounding of fp32."""
+    return replaced(
+        type(unet()), "forward", lambda own, unet, x, *more, **named: own(unet, x * (1 + 2**-22), *more, **named)
+    )
 
 
 def on_block_class():
@@ -209,7 +216,7 @@ def offloaded():
 
 PATCHES = (
     *(hook, regions, decorated, activation, motion, quantised, exact),
-    *(around_block, after_block, on_norm, on_layer, on_block_class, on_layer_class, on_attention),
+    *(around_block, after_block, on_norm, on_layer, last_bit, on_block_class, on_layer_class, on_attention),
     *(bfloat16, float16, fp8_card, offloaded, noting_fp8_inputs, restoring_after_a_refiner),
 )
 

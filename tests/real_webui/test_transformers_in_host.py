@@ -54,8 +54,14 @@ class Family:
         return JOB | {"checkpoint": checkpoint} | more
 
     def compare(self, kind="tiny", *args, **more):
-        """int8 layers round their inputs, so a change in one's last bit moves the host's own picture by 2 levels."""
-        return self.webui.compare(levels=2 if kind == "int8" else 1, **self.job(kind, *args, **more))
+        """int8 layers round their inputs, so ours may be off by twice what a last bit does to the host's."""
+        job, levels = self.job(kind, *args, **more), 1
+        if kind == "int8":
+            plain = self.webui.plain(**job)
+            self.webui.ask("/probe/patch/last_bit", {})
+            levels = max(levels, 2 * np.abs(self.webui.plain(**job) - plain).max())
+            self.webui.ask("/probe/undo", {})
+        return self.webui.compare(levels=levels, **job)
 
     def picture(self, *args, **more):
         return self.webui.pictures(**self.job(*args, **more))[0]
@@ -174,9 +180,10 @@ def test_a_lora_comes_and_goes(family, way, lora):
     before, _ = family.compare(kind)
     assert (family.facts()["offloaded"] > 0) == (way == "offloaded")
     pixels, _ = family.compare(kind, lora)
-    if lora != "gains":  # Neo merges into a norm that it has not offloaded, and always into Krea 2's.
+    if lora != "gains":  # Neo merges into a norm that it has not offloaded.
         assert (family.facts()["unmerged"] > 0) == (way == "unmerged" or (way == "offloaded" and family.is_neo))
-    assert differs(pixels, before)
+    is_ignored = (family.name, way, lora) == ("krea", "unmerged", "gains")  # by Neo: Krea 2's norms are not its layers
+    assert differs(pixels, before) != is_ignored
     assert np.array_equal(family.picture(kind)[0], before)
 
 
@@ -210,7 +217,7 @@ def test_where_the_host_makes_fp8_products_it_is_as_near_to_exact_ones_as_the_ho
 def test_a_reference_picture(family):
     kind = "kontext" if family.name == "flux" else "tiny"
     job = {"route": "img2img", "denoising_strength": 1, "cfg_scale": 2}
-    first, other = ({"init_images": [png(pixels)]} for pixels in (family.plain(kind), family.plain(kind, seed=2)))
+    first, other = ({"init_images": [png(np.full((64, 64, 3), level))]} for level in (0, 255))
     if family.name == "anima":
         family.set(anima_do_reference=True)
     family.plain(kind, **job, **first)

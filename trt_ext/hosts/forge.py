@@ -190,8 +190,8 @@ class _Translator(DenoiserTranslator):
         additions.add_image_prompts(self._images.packed(architecture, given["x"], options))
 
     def weights_mark(self) -> object:
-        """LoRAs are merged before a pass begins. Neo's fast refiner overwrites the weights within one."""
-        return getattr(sd_samplers_common, "ORIGINAL_CHECKPOINT", None), getattr(_patcher(), "patches_uuid", None)
+        """LoRAs are merged before a pass begins."""
+        return _refined_checkpoint(), getattr(_patcher(), "patches_uuid", None)
 
     def _title_of(self, patch: Any) -> str:
         author, trust = author_of(patch), self.rules.trust
@@ -225,7 +225,7 @@ class _Blocks(BlockTranslator):
         return linear_of(layer)
 
     def weights_mark(self) -> object:
-        return getattr(sd_models.model_data.sd_model, "current_lora_hash", None)
+        return _refined_checkpoint(), getattr(sd_models.model_data.sd_model, "current_lora_hash", None)
 
 
 def _are_idle_options(name: str, value: Any, names: Collection[str]) -> bool:
@@ -235,6 +235,11 @@ def _are_idle_options(name: str, value: Any, names: Collection[str]) -> bool:
     nested = [value.get(kind) or {} for kind in _NESTED]
     options = {key: each for key, each in value.items() if key not in _DESCRIPTIVE and key not in _NESTED}
     return not any(first_used({key: each[key] for key in each if key in names}) for each in (options, *nested))
+
+
+def _refined_checkpoint() -> str | None:
+    """The one whose weights Neo's fast refiner has overwritten, which it does within a pass."""
+    return getattr(sd_samplers_common, "ORIGINAL_CHECKPOINT", None)
 
 
 def _patcher() -> Any:

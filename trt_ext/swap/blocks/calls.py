@@ -46,9 +46,13 @@ class ByBlocks:
         wait_for: Callable[[Need, Call], None],
     ) -> Any:
         """The call's outcome is added to `outcomes` before anything runs, and is then brought up to date."""
-        state = self._state
-        if self._translator.begin_call(arguments) is not Change.NONE or state.division is None:
-            state.division = Division(None, None)
+        state, mark = self._state, self._translator.weights_mark()
+        if (
+            self._translator.begin_call(arguments) is not Change.NONE
+            or not state.division
+            or mark != state.division.mark
+        ):
+            state.division = Division(None, mark)
             state.largest.clear()
         try:
             outline, watches = self._outline(arguments), self._watches()
