@@ -28,6 +28,7 @@ from trt_ext.models.features import Features
 from trt_ext.models.table import transformer_for
 from trt_ext.swap import trial
 from trt_ext.swap.blocks import runner as block_runner
+from trt_ext.swap.blocks.comparison import FP8_TOLERANCE, TOLERANCE, Expectation
 from trt_ext.swap.call import relative_error
 from trt_ext.swap.reasons import Why
 from trt_ext.swap.swap import Swap
@@ -297,6 +298,24 @@ def test_a_result_that_is_not_finite_is_made_again_on_pytorch(network, swap, mon
     spoiling(monkeypatch, "add", lambda out: out.fill_(torch.inf))
     assert error(network, given) == 0
     assert swap.reason == Why.NOT_FINITE.value
+
+
+def test_a_cache_keeps_nothing_of_a_step_that_is_made_again(network, runner, common_cache, monkeypatch):
+    apply_first_block_cache(network, FirstBlockCacheConfig(threshold=0.01))
+    with accelerated(network, common_cache, runner) as swap, network.cache_context("prompt"):
+        through(network, inputs(network, seed=1))
+        spoiling(monkeypatch, "add", lambda out: out.fill_(torch.inf) if out.shape[1] == 4 * 6 + 7 else None)
+        assert through(network, inputs(network)).isfinite().all()
+        assert swap.reason == Why.NOT_FINITE.value
+
+
+def test_one_huge_token_hides_no_fault_in_the_others():
+    x, added = torch.randn(2, 1, 64, 32, generator=torch.Generator().manual_seed(0))
+    added[0, 0, 0] = 3e4
+    expectation, lazy = Expectation(lambda given: [given[0] + added], [x]), x.clone()
+    lazy[0, 0] += added[0, 0]
+    assert expectation.excess([x + added], TOLERANCE) is None
+    assert expectation.excess([lazy], FP8_TOLERANCE) == pytest.approx(1, abs=1e-3)
 
 
 def test_after_a_failure_the_host_runs_the_rest_until_the_next_prompt(network, swap, runner, monkeypatch):

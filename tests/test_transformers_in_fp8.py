@@ -9,6 +9,7 @@ from test_transformers import each_family, spoiling
 from tiny_dit import accelerated, error, inputs, through
 
 from trt_ext.hosts.diffusers.transformers import TransformerTranslator
+from trt_ext.swap.blocks.fp8 import _largest_of
 from trt_ext.swap.call import relative_error
 from trt_ext.swap.reasons import Why
 from trt_ext.webui import infotext
@@ -67,6 +68,35 @@ def test_weights_that_the_host_overwrites_within_a_pass_are_measured_again(netwo
     assert_rounded(network, swap, given)
     after = swap._pass._attached[network].state.largest.values()
     assert {float(new / old) for new, old in zip(after, before, strict=True)} == {1, 16}
+
+
+@pytest.mark.parametrize("overflow", [torch.inf, torch.nan])
+def test_a_token_that_has_overflowed_does_not_spoil_the_scale_of_the_others(overflow):
+    assert _largest_of(torch.tensor([[[1.0, -3.0], [overflow, 2.0]]])) == 3
+
+
+def test_a_failing_product_is_tried_once_a_call_and_costs_no_comparison(network, swap, runner, monkeypatch):
+    tries, given = [], inputs(network)
+
+    def fail(*_, **__):
+        tries.append(None)
+        raise RuntimeError("cuBLAS refuses.")
+
+    monkeypatch.setattr(torch, "_scaled_mm", fail)
+    through(network, given)
+    monkeypatch.setattr(test_transformers.block_runner, "Expectation", None)
+    assert error(network, given) < test_transformers.CLOSE[runner]
+    assert (len(tries), swap.share) == (2, 1) and "cuBLAS refuses." in swap.fp8_reason
+
+
+def test_another_lora_on_the_same_layers_is_compared(network, swap):
+    tiny_dit.add_lora(network, "one")
+    assert_rounded(network, swap, inputs(network))
+    network.delete_adapters("one")
+    tiny_dit.add_lora(network, "two")
+    before = swap._swap._comparisons.count
+    assert_rounded(network, swap, inputs(network))
+    assert swap._swap._comparisons.count > before
 
 
 @each_family

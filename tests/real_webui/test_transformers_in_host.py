@@ -2,7 +2,8 @@
 
 Tiny random models will do, with heads of 128 channels and widths that are multiples of 128. The hosts know only the
 real sizes, so TRT_EXT_WEBUI_DATA then needs an extension that shrinks their configs, supplies the VAEs and stands in
-for the text encoders. FAMILY is flux, zimage, anima, krea or klein.
+for the text encoders. Forge's torch has no `_scaled_mm` for a CPU, so there it must supply that too.
+FAMILY is flux, zimage, anima, krea or klein.
 
 Checkpoints  FAMILY_tiny in 16 bits, and the same weights as FAMILY_fp8, FAMILY_scaled (fp8 with scales), FAMILY_int8
              and FAMILY_q8.gguf; flux_kontext and lumina_tiny; and flux_refiner, in which some large
@@ -48,6 +49,8 @@ class Family:
         if not any(checkpoint in (file.name, file.stem) for file in files):
             pytest.skip(f"there is no checkpoint {checkpoint}")
         if lora:
+            if kind == "scaled" and not self.is_neo:
+                pytest.skip("Forge merges a LoRA into scaled weights without their scale, where it hardly shows")
             if f"{self.name}_{lora}" not in [each["name"] for each in self.webui.ask("/sdapi/v1/loras")]:
                 pytest.skip(f"there is no LoRA {self.name}_{lora}")
             more["prompt"] = f"a cat<lora:{self.name}_{lora}:1>"

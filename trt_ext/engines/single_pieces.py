@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..graph.nodes import RUN
+from . import memory
 from .binding import ALIGNMENT
 from .program import Program, Step
 from .schedule import Pieces
@@ -52,7 +53,11 @@ class Lanes:
 
     def run(self, step: Step, launch: Launch) -> None:
         inputs = {own: tuple(launch[name].shape) for own, name in step.names.items() if own.startswith("input")}
-        lane = self._lane(step.piece, max(map(len, launch.values())))
+        length = max(map(len, launch.values()))
+        is_new = length not in self._by_length[step.piece]
+        lane = self._lane(step.piece, length)
+        if is_new and lane.device.type == "cuda":  # A context, or kernels for this length, are about to be made.
+            memory.leave_room_for_driver(lane.device)
         scratch = torch.empty(lane.reshape(step, inputs).scratch_bytes, dtype=torch.uint8, device=lane.device)
         lane.use_scratch(step.piece, scratch.data_ptr(), len(scratch))
         lane.run(step, lambda name: launch[name].data_ptr())

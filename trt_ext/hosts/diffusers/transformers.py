@@ -46,6 +46,15 @@ class TransformerTranslator(BlockTranslator):
         self._prompts.append(weakref.ref(prompt))
         return Change.NEW_PASS
 
+    def weights_mark(self) -> object:
+        return [(name, id(config)) for name, config in getattr(self.module, "peft_config", {}).items()]
+
+    def drop_caches(self) -> None:
+        """diffusers' own reset would also end the cache context that the pipeline is in."""
+        for module in self.module.modules():
+            for hook in getattr(getattr(module, "_diffusers_hook", None), "hooks", {}).values():
+                getattr(getattr(hook, "state_manager", None), "_state_cache", {}).clear()
+
     def is_idle(self, name: str, value: Any, names: Collection[str]) -> bool:
         """The network has put a LoRA's scale into the layers by now."""
         is_a_scale = name == "joint_attention_kwargs" and isinstance(value, dict) and value.keys() <= {"scale"}

@@ -123,6 +123,7 @@ class ByBlocks:
         if walk.ran and not is_finite(list(tensors_in(result))):
             division.failure = Reason(Why.NOT_FINITE)
             outcomes[-1] = outcome._replace(ran=division.failure)
+            self._translator.drop_caches()
             return forward()
         outcomes[-1] = (
             outcome._replace(without_fp8=walk.without_fp8) if fp8 and walk.ran and not walk.used_fp8 else outcome

@@ -58,11 +58,16 @@ def _nudged(x: Tensor) -> Tensor:
 
 
 def _error(result: Tensor, expected: Tensor, x: Tensor) -> float:
-    """In L2, relative to what the block adds. What the rounding of the sum itself can explain is left out."""
+    """In L2, relative to what the block adds. What the rounding of the sum itself can explain is left out.
+
+    Trained blocks add huge values to a few tokens, which would hide the others. So the median token counts too.
+    """
     if (result.shape, result.dtype) != (expected.shape, expected.dtype):
         return math.inf
-    wrong = added = torch.zeros((), device=x.device)
+    wrong, added = [], []  # by token
     for row, exact, start in zip(result, map(Tensor.float, expected), x, strict=True):
         beyond = (row - exact).abs_().sub_(exact.abs(), alpha=torch.finfo(result.dtype).eps).clamp_min_(0)
-        wrong, added = wrong.hypot(beyond.norm()), added.hypot((exact - start).norm())
-    return float((wrong / added.clamp_min(1e-30)).nan_to_num(math.inf))
+        wrong.append(beyond.norm(dim=-1).flatten())
+        added.append((exact - start).norm(dim=-1).flatten())
+    off, size = torch.cat(wrong), torch.cat(added).clamp_min(1e-15)
+    return float(torch.maximum(off.norm() / size.norm(), (off / size).median()).nan_to_num(math.inf))

@@ -111,7 +111,8 @@ class Fp8Ops(BlockOps):
 
 
 def _largest_of(tensor: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(tensor, torch.inf).float()
+    """Rows that have overflowed are left out. A host may zero such a token, and the others must then be sound."""
+    return torch.linalg.vector_norm(tensor, torch.inf, dim=-1).nan_to_num(0, 0).max().float()
 
 
 def _beside(x: Tensor, stored: Tensor, dtype: torch.dtype | None = None) -> Tensor:

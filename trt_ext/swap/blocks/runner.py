@@ -100,6 +100,7 @@ class BlockWalk(Walk[BlockWatch]):
             result = block.on(ops)
         except FAULTS as fault:
             self.without_fp8 = reason_for(fault, self._device)
+            self._fp8 = self._fp8 if isinstance(fault, Refused) else None  # The other blocks would fail likewise.
             return None
         self.used_fp8 |= ops.rounded > 0
         return result
@@ -126,9 +127,10 @@ class BlockWalk(Walk[BlockWatch]):
             raise Refused(reason)
         if keys in done.passed or (done.passed.issuperset(keys) and not done.have_failed(keys[1])):
             return
+        results = _results(block.on(ops))  # First, so that a block which we cannot run does not run twice on the host.
         expectation = Expectation(block.on_host, block.inputs)
         done.count += 1
-        if (error := expectation.excess(_results(block.on(ops)), tolerance)) is not None:
+        if (error := expectation.excess(results, tolerance)) is not None:
             done.failed[keys] = reason = Reason(Why.WRONG, f"Its {watch.kind.name} {watch.key} is off by {error:.3g}.")
             raise Refused(reason)
         done.passed.update((*keys, keys))

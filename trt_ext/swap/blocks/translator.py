@@ -47,6 +47,9 @@ class BlockTranslator(Translator):
         """Whether a block whose code may read `names` computes the same without this further argument."""
         return value is None or (isinstance(value, dict) and not value)
 
+    def drop_caches(self) -> None:
+        """Empties the host's caches of blocks' results, since a step that has filled them is made again."""
+
     @abstractmethod
     def attention(self, block: Module) -> HostAttention:
         """That which the block would use. Raises `Refused` where it is more than an attention."""
