@@ -20,16 +20,24 @@ class Quantised(torch.nn.Parameter):
     pass
 
 
+def replaced(owner, name, function):
+    """`function` gets what it replaces as its first argument."""
+    own, was_held = getattr(owner, name), name in vars(owner)
+    setattr(owner, name, lambda *args, **kwargs: function(own, *args, **kwargs))
+    return lambda: setattr(owner, name, own) if was_held else delattr(owner, name)
+
+
+def negated(own, *args, **kwargs):
+    return -own(*args, **kwargs)
+
+
 def hook():
     return unet().out.register_forward_hook(lambda module, arguments, result: -result).remove
 
 
 def regions():
     """Regional prompting replaces the forward of a cross-attention."""
-    attention = unet().output_blocks[-1][1].transformer_blocks[0].attn2
-    own = attention.forward
-    attention.forward = lambda *args, **kwargs: -own(*args, **kwargs)
-    return lambda: delattr(attention, "forward")
+    return replaced(unet().output_blocks[-1][1].transformer_blocks[0].attn2, "forward", negated)
 
 
 def decorated():
@@ -42,9 +50,7 @@ def decorated():
 
 def activation():
     """A function of torch's is replaced, below every forward of the host's."""
-    own = torch.nn.functional.gelu
-    torch.nn.functional.gelu = lambda *args, **kwargs: -9 * own(*args, **kwargs)
-    return lambda: setattr(torch.nn.functional, "gelu", own)
+    return replaced(torch.nn.functional, "gelu", lambda own, *args, **kwargs: -9 * own(*args, **kwargs))
 
 
 def motion():
@@ -83,17 +89,6 @@ def last_block():
 
 def last_layers(kind):
     return [module for module in last_block().modules() if type(module).__name__ == kind]
-
-
-def replaced(owner, name, function):
-    """`function` gets what it replaces as its first argument."""
-    own, was_held = getattr(owner, name), name in vars(owner)
-    setattr(owner, name, lambda *args, **kwargs: function(own, *args, **kwargs))
-    return lambda: setattr(owner, name, own) if was_held else delattr(owner, name)
-
-
-def negated(own, *args, **kwargs):
-    return -own(*args, **kwargs)
 
 
 def around_block():

@@ -22,13 +22,8 @@ from client import ENGINE, assert_agree, differs, distance, engine_in, png
 from trt_ext.swap.reasons import Why
 from trt_ext.webui import settings
 
-FAMILIES = {
-    "flux": "flux",
-    "zimage": "z-image",
-    "anima": "anima",
-    "krea": "krea2",
-    "klein": "flux2",
-}  # as routes name them
+# Each one's name in the files, and in our routes.
+FAMILIES = {"flux": "flux", "zimage": "z-image", "anima": "anima", "krea": "krea2", "klein": "flux2"}
 JOB = {"steps": 2, "scheduler": "Simple", "cfg_scale": 1}
 USUAL = {settings.PREPARATION: settings.MANUAL, settings.VAE: False}  # The host's route does not give out ours.
 NEOS_OWN = ("zimage", "anima", "krea", "klein", "lumina", "int8", "kontext", "gains")

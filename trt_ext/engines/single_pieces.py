@@ -53,11 +53,7 @@ class Lanes:
 
     def run(self, step: Step, launch: Launch) -> None:
         inputs = {own: tuple(launch[name].shape) for own, name in step.names.items() if own.startswith("input")}
-        length = max(map(len, launch.values()))
-        is_new = length not in self._by_length[step.piece]
-        lane = self._lane(step.piece, length)
-        if is_new and lane.device.type == "cuda":  # A context, or kernels for this length, are about to be made.
-            memory.leave_room_for_driver(lane.device)
+        lane = self._lane(step.piece, max(map(len, launch.values())))
         scratch = torch.empty(lane.reshape(step, inputs).scratch_bytes, dtype=torch.uint8, device=lane.device)
         lane.use_scratch(step.piece, scratch.data_ptr(), len(scratch))
         lane.run(step, lambda name: launch[name].data_ptr())
@@ -67,13 +63,17 @@ class Lanes:
 
     def _lane(self, piece: int, length: int) -> Pieces:
         own = self._by_length[piece]
-        if length in own:
-            lane = own.pop(length)
-        elif own and (len(own) == _MOST_LANES or (piece, next(iter(own))) not in self._in_use):
+        lane = own[length] = own.pop(length) if length in own else self._for_a_new_length(piece)
+        self._in_use.add((piece, length))
+        return lane
+
+    def _for_a_new_length(self, piece: int) -> Pieces:
+        own = self._by_length[piece]
+        if own and (len(own) == _MOST_LANES or (piece, next(iter(own))) not in self._in_use):
             lane = own.pop(next(iter(own)))
         else:
             self._lanes += [self._new_lane()] if len(own) == len(self._lanes) else []
             lane = self._lanes[len(own)]
-        own[length] = lane
-        self._in_use.add((piece, length))
+        if lane.device.type == "cuda":  # A context, or kernels for this length, are about to be made.
+            memory.leave_room_for_driver(lane.device)
         return lane

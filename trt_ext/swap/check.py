@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -19,7 +20,7 @@ from . import verdicts
 from .call import Call, Result
 from .comparison import Run, compare, race, telling
 from .reasons import Reason, Refused, Why
-from .trial import Trial, believed_until
+from .trial import Trial, expiry
 from .verdicts import Verdict
 
 
@@ -39,6 +40,14 @@ class Comparisons:
     def have_failed(self, weights: object) -> bool:
         """Whether these weights have, at any size."""
         return any(failing == weights for _, failing in self.failed)
+
+    def note_race(self, key: object, name: str, times: tuple[float, float], device: torch.device) -> Reason | None:
+        """For a part or a block, with the engine's time and PyTorch's. Returns the reason where it has lost."""
+        engine_ms, pytorch_ms = times
+        detail = f"Its {name} takes {pytorch_ms:.2f} ms against {engine_ms:.2f} ms."
+        loss = Reason(Why.SLOWER, detail) if engine_ms >= pytorch_ms else None
+        self.part_races[key] = loss, expiry() if loss or memory.may_spill(device) else math.inf
+        return loss
 
 
 class Speed(NamedTuple):
@@ -115,7 +124,7 @@ class Check:
         self._done.passed.update((*self._keys(entry), self._keys(entry)))
         if self.has_timed:
             is_fleeting |= speed.engine_ms >= speed.pytorch_ms
-            self._done.fleeting[self._race_of(entry)] = speed, believed_until(True, call.device) if is_fleeting else 0
+            self._done.fleeting[self._race_of(entry)] = speed, expiry() if is_fleeting else 0
         return speed
 
     def _race_of(self, entry: Entry) -> object:

@@ -26,7 +26,6 @@ from .network import Network
 from .reasons import Reason, Refused, Why, unusable
 from .rows import Feed, batches, run_by_rows
 from .translator import PartCall
-from .trial import believed_until
 
 _CONDITION = "condition"
 
@@ -130,11 +129,8 @@ class PartRunner(NamedTuple):
 
     def _race(self, part: Part, call: Call, on_engine: Callable[[], object], key: object) -> None:
         with torch.no_grad():
-            engine_ms, pytorch_ms = race(on_engine, call)
-        detail = f"Its {part.kind.name} takes {pytorch_ms:.2f} ms against {engine_ms:.2f} ms."
-        loss = Reason(Why.SLOWER, detail) if engine_ms >= pytorch_ms else None
-        self.done.part_races[key] = loss, believed_until(bool(loss), call.device)
-        if loss:
+            times = race(on_engine, call)
+        if loss := self.done.note_race(key, part.kind.name, times, call.device):
             raise Refused(loss)
 
     def _is_precise(self, weighted: object) -> bool:

@@ -21,9 +21,9 @@ _HOST_CALLS = 2
 _DOUBTFUL_SECONDS = 1800
 
 
-def believed_until(is_doubtful: bool, device: torch.device) -> float:
-    """For a timing just taken. A loss is doubtful, since the GPU may have had other work. So is a full card's time."""
-    return time.monotonic() + _DOUBTFUL_SECONDS if is_doubtful or memory.may_spill(device) else math.inf
+def expiry() -> float:
+    """Of a doubtful timing just taken: a loss, since the GPU may have had other work, or a nearly full card's."""
+    return time.monotonic() + _DOUBTFUL_SECONDS
 
 
 class Trial:
@@ -45,7 +45,7 @@ class Trial:
         walk, host = 1000 * min(self._walks), 1000 * min(self._host_calls)
         if walk < host:
             return None
-        self._until = min(self._until, time.monotonic() + _DOUBTFUL_SECONDS)
+        self._until = min(self._until, expiry())
         return Reason(Why.SLOWER, f"A step takes {host:.1f} ms against {walk:.1f} ms block by block.")
 
     @contextmanager
@@ -55,7 +55,8 @@ class Trial:
         yield
         if start is not None:
             times.append(now(device) - start)
-            self._until = min(self._until, believed_until(False, device))
+            if memory.may_spill(device):
+                self._until = min(self._until, expiry())
 
     def restart(self) -> None:
         """After a call whose time went into comparisons."""

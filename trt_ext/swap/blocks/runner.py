@@ -17,7 +17,6 @@ from ..faults import FAULTS, reason_for
 from ..reasons import Reason, Refused, Why, unusable
 from ..swap import Loan
 from ..translator import Arguments, Forward, parameters_of
-from ..trial import believed_until
 from ..walk import Walk
 from .comparison import FP8_TOLERANCE, TOLERANCE, Expectation
 from .fp8 import Fp8Ops, Linears
@@ -139,16 +138,14 @@ class BlockWalk(Walk[BlockWatch]):
         """One block of each kind is timed for all, once for each class of sizes."""
         if self._loan.insists:
             return
-        races, inputs, name = self._loan.done.part_races, block.inputs, block.watch.kind.name
+        done, inputs = self._loan.done, block.inputs
         key = self._loan.entry, block.watch.kind, type(ops), way, size_class(sum(map(Tensor.numel, inputs)))
-        loss, until = races.get(key, (None, 0.0))
+        loss, until = done.part_races.get(key, (None, 0.0))
         if time.monotonic() >= until:
             copies = [x.clone() for x in inputs]
             call = replace(self._outline, forward=lambda _: block.on_host(copies))
-            engine_ms, pytorch_ms = race(lambda: (block.watch.look(), block.on(ops)), call)
-            detail = f"Its {name} takes {pytorch_ms:.2f} ms against {engine_ms:.2f} ms."
-            loss = Reason(Why.SLOWER, detail) if engine_ms >= pytorch_ms else None
-            races[key] = loss, believed_until(bool(loss), self._device)
+            times = race(lambda: (block.watch.look(), block.on(ops)), call)
+            loss = done.note_race(key, block.watch.kind.name, times, self._device)
         if loss:
             raise Refused(loss)
 
