@@ -395,7 +395,7 @@ def test_the_host_runs_the_parts_at_which_it_is_faster(swap, unet, runner, slice
         races.append(call)
         return (2, 1) if any("attn" in key for key in call.network) else (1, 2)
 
-    monkeypatch.setattr(part_runner, "race", race)
+    monkeypatch.setattr(part_runner, "race_in_a_row", race)
     monkeypatch.setattr(part_runner.PartRunner, "run", lambda self, *more: own(self._replace(insists=False), *more))
     inputs = Inputs.random(unet, tiny.SHAPE)
     with hooking(unet.conv_in):
@@ -410,7 +410,7 @@ def test_the_host_runs_the_parts_at_which_it_is_faster(swap, unet, runner, slice
 @pytest.mark.parametrize("may_spill", [False, True])
 def test_a_parts_win_is_timed_again_only_if_it_came_from_a_nearly_full_card(swap, unet, monkeypatch, may_spill):
     races, own, clock = [], part_runner.PartRunner.run, SimpleNamespace(monotonic=lambda: 0)
-    monkeypatch.setattr(part_runner, "race", lambda on_engine, call: races.append(call) or (1, 2))
+    monkeypatch.setattr(part_runner, "race_in_a_row", lambda on_engine, call: races.append(call) or (1, 2))
     monkeypatch.setattr(part_runner.PartRunner, "run", lambda self, *more: own(self._replace(insists=False), *more))
     monkeypatch.setattr(memory, "may_spill", lambda device: may_spill)
     for module in (part_runner, trial):
@@ -442,7 +442,7 @@ def test_the_host_runs_where_the_whole_call_is_slower_block_by_block(
         return [(through(unet, inputs), swap.share > 0)[1] for _ in range(count)]
 
     monkeypatch.setattr(Swap, "part_runner", not_insisting)
-    monkeypatch.setattr(part_runner, "race", lambda on_engine, call: (1, 2))
+    monkeypatch.setattr(part_runner, "race_in_a_row", lambda on_engine, call: (1, 2))
     monkeypatch.setattr(trial, "now", lambda device: clock.seconds)
     monkeypatch.setattr(trial, "time", SimpleNamespace(monotonic=lambda: clock.day))
     monkeypatch.setattr(memory, "may_spill", lambda device: may_spill)

@@ -167,3 +167,21 @@ def test_a_bf16_vae_is_run_in_fp32_without_being_changed(half):
     assert relative_error(comparison._in_fp32(call), copy.deepcopy(module).float()(sample.float())) < 1e-5
     assert torch.backends.cudnn.allow_tf32
     assert {weight.dtype for weight in module.parameters()} == {torch.bfloat16}
+
+
+@pytest.mark.parametrize(("engine_ms", "expected"), [(0.75, (0.83, 1.02)), (1.5, (1.58, 1.02)), (20, (20.5, 10.1))])
+def test_a_short_part_is_not_judged_by_the_wait_for_its_first_kernel(monkeypatch, engine_ms, expected):
+    """Each call takes its Python's milliseconds, and then queues those of its kernels."""
+    clock = SimpleNamespace(cpu=0, gpu=0)
+
+    def launch(python, kernels):
+        clock.cpu += python
+        clock.gpu = max(clock.cpu, clock.gpu) + kernels
+
+    def now(device):
+        clock.cpu = max(clock.cpu, clock.gpu)
+        return clock.cpu / 1000
+
+    monkeypatch.setattr(comparison, "now", now)
+    call = SimpleNamespace(device=None, on_pytorch=lambda: launch(0.1, 10 if engine_ms > 10 else 1))
+    assert comparison.race_in_a_row(lambda: launch(0.5, engine_ms), call) == pytest.approx(expected, abs=0.01)

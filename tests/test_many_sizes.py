@@ -8,9 +8,10 @@ import tiny
 import torch
 
 from trt_ext.cli.pytorch import Inputs, placement
-from trt_ext.engines import recipes, schedule
+from trt_ext.engines import memory, recipes, schedule
 from trt_ext.engines.archive import EngineFile
 from trt_ext.engines.cache import EngineCache
+from trt_ext.engines.capture import Pool
 from trt_ext.engines.contest import Standings
 from trt_ext.engines.profile import Shape
 from trt_ext.hosts.diffusers import Acceleration
@@ -61,6 +62,23 @@ def test_where_restoring_does_not_mend_a_graph_each_is_captured_again(common_cac
             tiny.assert_on_engine(swap, unet, "tensorrt", shape)
         (engine,) = swap._swap._execution.engines.values()
         assert list(engine.runner.restorable.values()) == [False]
+
+
+@pytest.mark.gpu
+def test_a_workspace_that_moves_at_each_call_is_not_captured_each_time(common_cache, monkeypatch):
+    unet, captures, own = tiny.unet(runner="tensorrt"), [], Pool.capture
+    workspace, taken, counts = memory.workspace(unet.device), [], []
+    with tiny.swapped(unet, common_cache, "tensorrt", build=True) as swap:
+        inputs = Inputs.random(unet, tiny.SHAPE)
+        first = tiny.assert_on_engine(swap, unet, "tensorrt", inputs=inputs)
+        monkeypatch.setattr(Pool, "capture", lambda pool, work: captures.append(work) or own(pool, work))
+        for moves in (False, True, True, True, False, False, True):
+            if moves:
+                taken.append(workspace.block(0))
+                workspace.release()
+            assert torch.equal(tiny.assert_on_engine(swap, unet, "tensorrt", inputs=inputs), first)
+            counts.append(len(captures))
+    assert counts == [0, 1, 1, 1, 2, 2, 3]
 
 
 def test_the_vae_needs_one_engine_for_each_half(runner, tmp_path, loads):

@@ -1,5 +1,6 @@
 """What runs a transformer's pieces and attentions on a GPU, here on bare addresses of the CPU."""
 
+import functools
 import random
 
 import pytest
@@ -23,7 +24,8 @@ WIDTH = 128
 class Bench:
     def __init__(self, file):
         self.program, self.made = file.program, []
-        self.lanes = Lanes(lambda: self.made.append(CpuPieces(file)) or self.made[-1])
+        scratch = functools.cache(lambda size: torch.empty(size, dtype=torch.uint8))
+        self.lanes = Lanes(lambda: self.made.append(CpuPieces(file)) or self.made[-1], scratch)
 
     def run(self, name, *operands, out):
         for launch in launches(self.program, name, operands, out):

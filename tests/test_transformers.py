@@ -23,15 +23,18 @@ from trt_ext.engines.profile import Profile
 from trt_ext.engines.reference_runner import ReferenceRunner
 from trt_ext.engines.toolchain import Toolchain
 from trt_ext.errors import ModelError, RunError, SettingError
+from trt_ext.hosts.diffusers.transformers import TransformerTranslator
 from trt_ext.models.architecture import Dit
 from trt_ext.models.features import Features
 from trt_ext.models.table import transformer_for
 from trt_ext.swap import trial
 from trt_ext.swap.blocks import runner as block_runner
 from trt_ext.swap.blocks.comparison import FP8_TOLERANCE, TOLERANCE, Expectation
+from trt_ext.swap.blocks.watch import BlockWatch
 from trt_ext.swap.call import relative_error
 from trt_ext.swap.reasons import Why
-from trt_ext.swap.swap import Swap
+from trt_ext.swap.swap import Loan, Swap
+from trt_ext.swap.translator import Change
 
 CLOSE = {"onnxruntime": 1e-4, "tensorrt": 0.03}
 each_family = pytest.mark.parametrize("family", FAMILIES)
@@ -132,7 +135,7 @@ def test_more_tokens_than_a_piece_takes_run_in_several_goes(reference, tmp_path,
     network, lengths, own = tiny_dit.transformer("flux"), set(), ReferenceRunner.run_piece
 
     def run_piece(self, step, launches):
-        lengths.update(len(tensor) for launch in launches for tensor in launch.values())
+        lengths.update(tensor.shape[-2] for launch in launches for tensor in launch.tensors.values())
         own(self, step, launches)
 
     monkeypatch.setattr("trt_ext.engines.recipes.RUN_SIZES", (1, 4, 10))
@@ -330,19 +333,54 @@ def test_after_a_failure_the_host_runs_the_rest_until_the_next_prompt(network, s
     assert swap.share == 1
 
 
-@pytest.mark.parametrize("may_spill", [False, True])
-def test_a_kind_of_block_that_is_slower_stays_with_the_host(network, swap, runner, monkeypatch, may_spill):
-    times, own, clock = [(1, 2), (3, 2)], Swap.lend, SimpleNamespace(monotonic=lambda: 0)
-    monkeypatch.setattr(memory, "may_spill", lambda device: may_spill)
-    for module in (block_runner, trial):
-        monkeypatch.setattr(module, "time", clock)
-    monkeypatch.setattr(block_runner, "race", lambda on_engine, call: (on_engine(), call.on_pytorch(), times.pop(0))[2])
+@pytest.fixture
+def racing(monkeypatch):
+    own = Swap.lend
 
     def lend(self, *given):
         loan, need = own(self, *given)
-        return loan and loan._replace(insists=False), need
+        return loan._replace(insists=False) if isinstance(loan, Loan) else loan, need
 
     monkeypatch.setattr(Swap, "lend", lend)
+
+
+@pytest.mark.usefixtures("racing")
+def test_where_every_block_is_slower_the_passes_further_steps_look_at_none(network, swap, monkeypatch):
+    monkeypatch.setattr(block_runner, "race_in_a_row", lambda on_engine, call: (2, 1))
+    monkeypatch.setattr(TransformerTranslator, "begin_call", lambda self, arguments: Change.NONE)
+    through(network, inputs(network))
+    monkeypatch.setattr(BlockWatch, "look", lambda watch: pytest.fail("It has looked."))
+    assert error(network, inputs(network)) == 0
+    assert (swap.share, swap.reason) == (0, f"{Why.SLOWER.value} Its double block takes 1.00 ms against 2.00 ms.")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("runner", ["tensorrt"])
+def test_a_piece_follows_the_callers_stream_and_does_not_wait_for_it(network, swap):
+    through(network, inputs(network))
+    (engine,) = swap._swap._execution.engines.values()
+    x = torch.ones(1, 5, engine.program.outputs["add"].max[1], dtype=network.dtype, device=network.device)
+    engine.run_piece("add", (x, x, x[:, :1]), out := torch.empty_like(x))
+    for number, stream in enumerate((torch.cuda.default_stream(), torch.cuda.Stream()), start=2):
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            x.fill_(0)
+            torch.cuda._sleep(2**31)
+            engine.run_piece("add", (x.fill_(number), x, x[:, :1]), out)
+            assert not stream.query()
+            assert out.unique().tolist() == [number + number**2]
+
+
+@pytest.mark.usefixtures("racing")
+@pytest.mark.parametrize("may_spill", [False, True])
+def test_a_kind_of_block_that_is_slower_stays_with_the_host(network, swap, runner, monkeypatch, may_spill):
+    times, clock = [(1, 2), (3, 2)], SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr(memory, "may_spill", lambda device: may_spill)
+    for module in (block_runner, trial):
+        monkeypatch.setattr(module, "time", clock)
+    monkeypatch.setattr(
+        block_runner, "race_in_a_row", lambda on_engine, call: (on_engine(), call.on_pytorch(), times.pop(0))[2]
+    )
     for tokens in (7, 8):
         assert error(network, inputs(network, tokens=(tokens,) * 2)) < CLOSE[runner]
         assert swap.share == 0.33

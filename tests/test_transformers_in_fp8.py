@@ -62,12 +62,12 @@ def test_weights_that_the_host_overwrites_within_a_pass_are_measured_again(netwo
     given, (layer, *_) = inputs(network), (each for name, each in network.named_modules() if name.endswith(".to_q"))
     layer.weight.data /= 16  # Through `data`, no version counter shows it.
     assert_rounded(network, swap, given)
-    before = list(swap._pass._attached[network].state.largest.values())
+    before = list(swap._pass._attached[network].state.fp8_scales.values())
     layer.weight.data *= 16
     monkeypatch.setattr(TransformerTranslator, "weights_mark", lambda self: "a refiner")
     assert_rounded(network, swap, given)
-    after = swap._pass._attached[network].state.largest.values()
-    assert {float(new / old) for new, old in zip(after, before, strict=True)} == {1, 16}
+    after = swap._pass._attached[network].state.fp8_scales.values()
+    assert {float(new.scale / old.scale) for new, old in zip(after, before, strict=True)} == {1, 16}
 
 
 @pytest.mark.parametrize("overflow", [torch.inf, torch.nan])

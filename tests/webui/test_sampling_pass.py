@@ -19,6 +19,7 @@ from trt_ext.swap.reasons import Reason, Why
 from trt_ext.swap.watch import Watch
 from trt_ext.webui import janitor, settings
 from trt_ext.webui.infotext import UNET_KEY
+from trt_ext.webui.preparer import Preparer
 
 INPUTS = (torch.ones(2, 4, 8, 8), torch.ones(2), torch.ones(2, 77, 768))
 
@@ -67,6 +68,17 @@ def test_the_parts_of_a_patched_network_are_not_inspected_again_at_each_pass(hos
     monkeypatch.setattr(Watch, "__init__", lambda watch, *given: made.append(watch) or own(watch, *given))
     assert "% with PyTorch (sd-regions)" in infotext(host, lambda: step(host))
     assert not made
+
+
+def test_while_the_first_engine_is_built_a_pass_looks_at_the_network_once(host, monkeypatch):
+    host.options[settings.PREPARATION] = settings.BACKGROUND
+    ordered, looks, own = [], [], Watch.look
+    monkeypatch.setattr(Preparer, "cover", lambda self, need: ordered.append(need))
+    monkeypatch.setattr(Watch, "look", lambda watch: looks.append(watch) or own(watch))
+    for passes in (1, 2):
+        assert infotext(host, lambda: [step(host) for _ in range(3)]) == "PyTorch (no engine)"
+        assert (len(ordered), len(looks)) == (passes, passes)
+    assert host.extension.controller().calls["pytorch"] == 6
 
 
 def test_an_extension_that_goes_round_the_unets_forward_is_reported(host):

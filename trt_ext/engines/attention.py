@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import partial
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from ..errors import RunError
 from ..graph.nodes import ATTENTION
 from .choices import Choices, case_of
 from .contest import Stopwatch, attempt, compete
+from .program import Sizes
 from .torch_kernels import Attend, HostAttention, attentions
 
 
@@ -19,8 +20,7 @@ def attend_fastest(
 ) -> Tensor:
     """The candidates are timed once for each class of shapes."""
     works = {name: partial(_result, attend, heads, *qkv) for name, attend in attentions(host).items()}
-    conditions = str(qkv[0].dtype), f"torch {torch.__version__}", *works
-    case = case_of(f"{ATTENTION} {heads}", [each.shape for each in qkv], (), conditions)
+    case = _case(heads, tuple(each.shape for each in qkv), qkv[0].dtype, tuple(works))
     if (ranking := choices.get(case)) is None:
         ranking, was_disturbed = compete(works, stopwatch)
         if ranking:
@@ -30,6 +30,11 @@ def attend_fastest(
         if (result := attempt(name, works[name])) is not None:
             return result
     raise RunError("No attention kernel takes these sizes. Use a smaller size.")
+
+
+@lru_cache(maxsize=16)
+def _case(heads: int, shapes: tuple[Sizes, ...], dtype: torch.dtype, names: tuple[str, ...]) -> str:
+    return case_of(f"{ATTENTION} {heads}", shapes, (), (str(dtype), f"torch {torch.__version__}", *names))
 
 
 def _result(attend: Attend, heads: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -34,6 +34,9 @@ class Session(Protocol):
 
     def run(self, inputs: Mapping[str, Tensor], weights: Binding, as_graph: bool) -> dict[str, Tensor]: ...
 
+    def replay(self, inputs: Mapping[str, Tensor], weights: Binding) -> dict[str, Tensor] | None:
+        """As `run`, but None unless the last run's CUDA graph is all that it takes."""
+
     def close(self) -> None: ...
 
 
@@ -103,18 +106,23 @@ class LoadedEngine:
         self, key: str, inputs: Mapping[str, Tensor], weights: Binding, as_graph: bool, kernels: KernelOptions
     ) -> Tensor:
         """The caller has checked the shapes against the slice's ranges. `weights` may hold more than it reads."""
-        program = self.slice(key)
-        with self._lock, section("infer"):
-            self._check_weights(key, program, weights)
-            session = self._session(program, _shapes(inputs), kernels, self._slices[key][1], _KEPT_SHAPES_OF_SLICES)
-            (result,) = session.run(inputs, weights, as_graph).values()
-            return result
+        with self._lock:
+            program, sessions = self.slice(key), self._slices[key][1]
+            latest = next(reversed(sessions), None)
+            is_latest = as_graph and latest == _key(program, _shapes(inputs), kernels)
+            if not (outputs := is_latest and sessions[latest].replay(inputs, weights)):
+                with section("infer"):
+                    self._check_weights(key, program, weights)
+                    session = self._session(program, _shapes(inputs), kernels, sessions, _KEPT_SHAPES_OF_SLICES)
+                    outputs = session.run(inputs, weights, as_graph)
+        (result,) = outputs.values()
+        return result
 
     def run_piece(self, name: str, operands: Sequence[Tensor], out: Tensor) -> None:
         """Fills `out`, each of whose rows is contiguous. The caller has checked the shapes and types."""
         step = self.program.steps[self.program.made_at[name]]
         with self._lock:
-            self.runner.run_piece(step, list(launches(self.program, name, operands, out)))
+            self.runner.run_piece(step, launches(self.program, name, operands, out))
 
     def release_memory(self) -> None:
         """Gives the temporary memory back to torch. The next run takes it again."""
@@ -139,7 +147,7 @@ class LoadedEngine:
         kept: dict[object, Session],
         most: int,
     ) -> Session:
-        key = *shapes.items(), *program.outputs, kernels
+        key = _key(program, shapes, kernels)
         session = kept.pop(key, None)
         if session is None:
             if program is self.program:
@@ -156,6 +164,10 @@ class LoadedEngine:
                 raise BindError(f"This engine takes no weight {min(extra)}: it is baked, or for another architecture.")
             _check_weights(program, binding)
         self._checked_layouts[key] = binding.layout  # the same objects compare at once
+
+
+def _key(program: Program, shapes: Mapping[str, Sizes], kernels: KernelOptions) -> object:
+    return *shapes.items(), *program.outputs, kernels
 
 
 def _shapes(inputs: Mapping[str, Tensor]) -> dict[str, Sizes]:

@@ -30,14 +30,14 @@ class _PoolUser(Protocol):
 
 
 class Workspace:
-    """One block of temporary memory for all the engines on a device. Its stream follows all work on that block."""
+    """One block of temporary memory for all the engines on a device, whose users take turns on it."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.stream = torch.cuda.Stream(device)
         self.lock = threading.RLock()
         self._block: torch.Tensor | None = None
-        self._last_caller = self.stream
+        self._last_caller = self.stream  # It follows all work of the engines so far.
         self._owner = self.stream  # the stream on which torch will hand the block out again
         self._capturing, self._beside = torch.cuda.Stream(device), torch.cuda.Stream(device)
         self._pool: Callable[[], Pool | None] = lambda: None
@@ -45,29 +45,32 @@ class Workspace:
         self.views: weakref.WeakKeyDictionary[Any, dict[str, torch.Tensor]] = weakref.WeakKeyDictionary()
         self.pool_users: weakref.WeakSet[_PoolUser] = weakref.WeakSet()
 
-    @contextmanager
-    def borrowed_by(self, caller: torch.cuda.Stream) -> Iterator[None]:
-        """Puts the caller's work on the block in line with all other work on it. Hold the lock.
+    @property
+    def address(self) -> int | None:
+        return None if self._block is None else self._block.data_ptr()
 
-        A caller that also came last is in line already, so a steady step starts without a wait.
+    def join(self) -> None:
+        """Puts the current stream in line with all earlier work of the engines. Hold the lock.
+
+        A stream that also came last is in line already, so a steady step starts without a wait.
         """
-        if caller != self._last_caller:
-            caller.wait_stream(self.stream)
+        if current_stream(self.device) != self._last_caller.cuda_stream:
+            caller = torch.cuda.current_stream(self.device)
+            caller.wait_stream(self._last_caller)
             self._last_caller = caller
-        try:
-            yield
-        finally:
-            self.stream.wait_stream(caller)
 
     @contextmanager
-    def own_stream(self, caller: torch.cuda.Stream) -> Iterator[None]:
-        """Makes the workspace's stream the current one, between the caller's earlier and later work."""
-        self.stream.wait_stream(caller)
+    def own_stream(self) -> Iterator[None]:
+        """Makes the workspace's stream the current one, between the joined caller's earlier and later work."""
+        self.stream.wait_stream(self._last_caller)
         try:
             with torch.cuda.stream(self.stream):
                 yield
         finally:
-            caller.wait_stream(self.stream)
+            self._last_caller.wait_stream(self.stream)
+
+    def synchronize(self) -> None:
+        self._last_caller.synchronize()
 
     def beside(self) -> torch.cuda.Stream:
         """A stream that follows the caller's work so far, and runs beside an engine that is started afterwards."""
@@ -94,14 +97,14 @@ class Workspace:
     def release(self) -> None:
         with self.lock:
             if self._block is not None:
-                self._owner.wait_stream(self.stream)
+                self._owner.wait_stream(self._last_caller)
                 self._block = None
                 self.views.clear()
 
     def vacate(self) -> None:
         """Gives the pool back too. Hosts count its idle memory as free, though nothing else can be put there."""
         with self.lock:
-            self.stream.synchronize()
+            self.synchronize()
             while self.pool_users:
                 self.pool_users.pop().drop_graph()
             self.release()
@@ -111,6 +114,11 @@ class Workspace:
 @functools.cache
 def workspace(device: torch.device) -> Workspace:
     return Workspace(device)
+
+
+def current_stream(device: torch.device) -> int:
+    """Its handle. Making a `torch.cuda.Stream` of it takes longer than launching a kernel."""
+    return torch._C._cuda_getCurrentRawStream(torch.cuda.current_device() if device.index is None else device.index)
 
 
 def aligned(size: int) -> int:

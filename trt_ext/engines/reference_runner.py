@@ -45,11 +45,10 @@ class ReferenceRunner:
     def run_piece(self, step: Step, launches: Sequence[Launch]) -> None:
         piece = self.pieces[step.piece]
         for launch in launches:
-            feed = {
-                each.name: launch[step.names[each.name]].detach().float().cpu().numpy() for each in piece.get_inputs()
-            }
+            operands = {each.name: launch.tensors[step.names[each.name]] for each in piece.get_inputs()}
+            feed = {name: each.detach().flatten(0, -2).float().cpu().numpy() for name, each in operands.items()}
             (result,), (output,) = _run(piece, feed), piece.get_outputs()
-            launch[step.names[output.name]].copy_(torch.from_numpy(result))
+            launch.tensors[step.names[output.name]].copy_(torch.from_numpy(result))
 
     def attend(self, host: HostAttention | None, heads: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return by_head(torch.nn.functional.scaled_dot_product_attention, q, k, v, heads)
@@ -83,6 +82,9 @@ class ReferenceSession:
                     values.pop(name, None)
         self.tensors.update({name: torch.from_numpy(values[name]) for name in program.outputs})
         return {name: self.tensors[name].clone() for name in program.outputs}
+
+    def replay(self, inputs: Mapping[str, Tensor], weights: Binding) -> None:
+        """It has no CUDA graph."""
 
     def close(self) -> None:
         """Nothing is in flight."""

@@ -6,33 +6,40 @@ Such a piece takes one row of a batch at a time. A slice of any tensor's tokens 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..graph.nodes import RUN
 from . import memory
 from .binding import ALIGNMENT
 from .program import Program, Step
 from .schedule import Pieces
 
-Launch = Mapping[str, Tensor]  # the operands and the result of one run, by the program's names
 _MOST_LANES = 8
 
 
-def launches(program: Program, name: str, operands: Sequence[Tensor], out: Tensor) -> Iterator[Launch]:
+class Launch(NamedTuple):
+    length: int
+    tensors: Mapping[str, Tensor]  # the operands and the result, by the program's names; each has one row
+
+
+def launches(program: Program, name: str, operands: Sequence[Tensor], out: Tensor) -> list[Launch]:
     """Each is [rows, tokens, channels], with one token for a vector, and may have one row for all of `out`'s."""
-    most = program.outputs[name].max[0]
-    named = {f"{name}.{index}": operand for index, operand in enumerate(operands)}
-    for row in range(len(out)):
-        for start in range(0, out.shape[1], most):
-            span = slice(start, start + most)
-            launch = {name: out[row, span]}
-            for key, operand in named.items():
-                own = operand[row % len(operand), span if program.inputs[key].axes[0] == RUN else slice(None)]
-                launch[key] = own if _is_readable(own) else own.clone(memory_format=torch.contiguous_format)
-            yield launch
+    rows, length, _ = out.shape
+    if length > (most := program.outputs[name].max[0]):
+        spans = (slice(start, start + most) for start in range(0, length, most))
+        parts = (([each[:, span] if each.shape[1] > 1 else each for each in operands], out[:, span]) for span in spans)
+        return [launch for part in parts for launch in launches(program, name, *part)]
+    made = []
+    for row in range(rows):
+        tensors = {name: out[row] if rows > 1 else out}
+        for index, operand in enumerate(operands):
+            own = operand[row] if operand.shape[0] > 1 else operand
+            tensors[f"{name}.{index}"] = own if _is_readable(own) else own.clone(memory_format=torch.contiguous_format)
+        made.append(Launch(length, tensors))
+    return made if length else []
 
 
 def _is_readable(tensor: Tensor) -> bool:
@@ -45,18 +52,19 @@ class Lanes:
     The next pass takes them over for its own lengths, since TensorRT never gives a context's RAM back.
     """
 
-    def __init__(self, new_lane: Callable[[], Pieces]) -> None:
-        self._new_lane = new_lane
+    def __init__(self, new_lane: Callable[[], Pieces], scratch: Callable[[int], Tensor]) -> None:
+        """`scratch` gives memory of at least that many bytes, and keeps it alive."""
+        self._new_lane, self._scratch = new_lane, scratch
         self._lanes: list[Pieces] = []
         self._by_length: defaultdict[int, dict[int, Pieces]] = defaultdict(dict)  # by piece; the longest unused first
         self._in_use: set[tuple[int, int]] = set()
 
     def run(self, step: Step, launch: Launch) -> None:
-        inputs = {own: tuple(launch[name].shape) for own, name in step.names.items() if own.startswith("input")}
-        lane = self._lane(step.piece, max(map(len, launch.values())))
-        scratch = torch.empty(lane.reshape(step, inputs).scratch_bytes, dtype=torch.uint8, device=lane.device)
-        lane.use_scratch(step.piece, scratch.data_ptr(), len(scratch))
-        lane.run(step, lambda name: launch[name].data_ptr())
+        lane, tensors = self._lane(step.piece, launch.length), launch.tensors
+        inputs = {own: tuple(tensors[name].shape)[-2:] for own, name in step.names.items() if own.startswith("input")}
+        size = lane.reshape(step, inputs).scratch_bytes
+        lane.use_scratch(step.piece, self._scratch(size).data_ptr(), size)
+        lane.run(step, lambda name: tensors[name].data_ptr())
 
     def end_pass(self) -> None:
         self._in_use.clear()

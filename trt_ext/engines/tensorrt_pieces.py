@@ -11,11 +11,13 @@ import torch
 
 from ..errors import BindError, RunError
 from ..runtime.flavours import flavour
+from .memory import current_stream
 from .plans import Context
 from .program import Sizes, Step, torch_type
 from .schedule import Shaped
 
 _LEAST_SCRATCH_BYTES = 2**16  # A Resize says that it needs none, and then refuses to run without.
+_DEFAULT_STREAM = 1  # cudaStreamLegacy. Given its other name, 0, TensorRT waits for the GPU.
 
 
 class TensorRtPieces:
@@ -48,7 +50,7 @@ class TensorRtPieces:
             if not context.set_tensor_address(local, address_of(name)):
                 raise BindError(f"TensorRT refused the memory of {name}{_said()}. Rebuild the engine.")
         _said()
-        succeeded = context.execute_async_v3(torch.cuda.current_stream().cuda_stream)
+        succeeded = context.execute_async_v3(current_stream(self.device) or _DEFAULT_STREAM)
         if (problem := _said()) or not succeeded:  # On Turing it can log a kernel's failure and still report success.
             raise RunError(f"TensorRT failed in piece {step.piece}{problem}. Free some VRAM, or restart.")
 

@@ -48,7 +48,9 @@ class TensorRtRunner:
             self.plans = [each if i in optional else self.loader.load(each) for i, each in enumerate(file.pieces())]
         self.program = self._program_of(file)
         self.choices = Choices(file.path, card.name)
-        self._lanes = Lanes(partial(TensorRtPieces, device, partial(_context, self.loader, self.plans)))
+        self._lanes = Lanes(
+            partial(TensorRtPieces, device, partial(_context, self.loader, self.plans)), self.workspace.block
+        )
         self.held = {key: torch.tensor(value, device=device) for key, value in file.held().items()}
 
     def activate(self) -> None:
@@ -63,9 +65,9 @@ class TensorRtRunner:
             return TensorRtSession(self, program, self._shared_pieces(), shapes, options)
 
     def run_piece(self, step: Step, launches: Sequence[Launch]) -> None:
-        """TensorRT would wait for the GPU on the default stream, and the host's layers must stay on theirs."""
-        caller = torch.cuda.current_stream(self.device)
-        with self.workspace.lock, self.workspace.own_stream(caller):
+        """On the caller's stream, since changing to another and back takes several times as long as a launch."""
+        with self.workspace.lock, torch.cuda.device(self.device.index):
+            self.workspace.join()
             for launch in launches:
                 self._lanes.run(step, launch)
 

@@ -47,7 +47,8 @@ class TensorRtSession:
     ) -> None:
         self._runner, self._program = runner, program
         self._graph: torch.cuda.CUDAGraph | None = None
-        self._captured: object = None  # the workspace's address and the weights' layout that the graph is for
+        self._place: object = None  # the workspace's address and the weights' layout at the last run, and the graph's
+        self._had_moved = False  # between the last two runs
         self._pool: Pool | None = None
         changes = pieces.changes
         self._schedule = Schedule(program, pieces, shapes, runner.choices, options, not runner.keeps_buffers)
@@ -61,22 +62,39 @@ class TensorRtSession:
     def run(self, inputs: Mapping[str, Tensor], weights: Binding, as_graph: bool) -> dict[str, Tensor]:
         runner, workspace = self._runner, self._runner.workspace
         with workspace.lock, torch.cuda.device(runner.device):
-            block, caller = workspace.block(self._bytes(as_graph)), torch.cuda.current_stream(runner.device)
+            block = workspace.block(self._bytes(as_graph))
             buffers = self._buffers(block)
-            with workspace.borrowed_by(caller):
-                for name, value in inputs.items():
-                    buffers[name].copy_(value)
-                place = as_graph and (block.data_ptr(), weights.layout)
-                if self._graph is None or self._captured != place:
-                    with workspace.own_stream(caller):  # TensorRT would wait for the GPU on the default stream
-                        self._launch(block, weights, as_graph)
-                elif self._schedule.is_displaced:
-                    with workspace.own_stream(caller):
-                        self._restore(self._graph, block, weights)
-                self._captured = place  # the same objects compare at once
-                if self._graph is not None:
-                    self._graph.replay()
-                return self._outputs(buffers)
+            self._fill(buffers, inputs)
+            place = as_graph and (block.data_ptr(), weights.layout)
+            has_moved = place != self._place
+            if self._graph is None or has_moved:
+                # Memory that moves at each call, as it does in a full card, would need a new graph for each replay.
+                is_worth_a_graph = as_graph and not (has_moved and self._had_moved)
+                with workspace.own_stream():  # TensorRT would wait for the GPU on the default stream
+                    self._launch(block, weights, is_worth_a_graph)
+            elif self._schedule.is_displaced:
+                with workspace.own_stream():
+                    self._restore(self._graph, block, weights)
+            self._place, self._had_moved = place, has_moved and bool(self._place)  # the same objects compare at once
+            if self._graph is not None:
+                self._graph.replay()
+            return self._outputs(buffers)
+
+    def replay(self, inputs: Mapping[str, Tensor], weights: Binding) -> dict[str, Tensor] | None:
+        workspace = self._runner.workspace
+        with workspace.lock:
+            buffers, is_in_place = workspace.views.get(self), self._place == (workspace.address, weights.layout)
+            if self._graph is None or buffers is None or not is_in_place or self._schedule.is_displaced:
+                return None
+            self._fill(buffers, inputs)
+            self._graph.replay()
+            self._had_moved = False
+            return self._outputs(buffers)
+
+    def _fill(self, buffers: Mapping[str, Tensor], inputs: Mapping[str, Tensor]) -> None:
+        self._runner.workspace.join()
+        for name, value in inputs.items():
+            buffers[name].copy_(value)
 
     def _restore(self, graph: torch.cuda.CUDAGraph, block: Tensor, weights: Binding) -> None:
         """NVIDIA does not promise that this mends a graph, so the first of each form is compared with a new one."""
@@ -156,7 +174,7 @@ class TensorRtSession:
 
     def close(self) -> None:
         """Waits for the GPU to finish with our buffers and contexts, before they go."""
-        self._runner.workspace.stream.synchronize()
+        self._runner.workspace.synchronize()
 
     def __del__(self) -> None:
         self._graph = None

@@ -18,6 +18,7 @@ from .cuda.group_norm import GroupNorm
 from .program import Sizes
 
 _LARGEST_RESULT = 32 * 2**20  # attention's stays in the graphs' pool between passes, so a larger one is made by rows
+_HAS_FP16_ACCUMULATION = torch.__version__ >= "2.7"  # Torch 2.1 raises an AssertionError for a setting that it lacks.
 
 # It gets the memory for the result, the piece's inputs and then its weights. It returns that memory or a new tensor.
 Kernel = Callable[..., Tensor]
@@ -154,8 +155,8 @@ def _product(out: Tensor, x: Tensor, weight: Tensor) -> Tensor:
 
 
 def products_accumulate_in_fp16() -> bool:
-    """Forge Neo's --fast-fp16 sets this. Torch 2.1 raises an AssertionError for a setting that it lacks."""
-    return torch.__version__ >= "2.7" and torch.backends.cuda.matmul.allow_fp16_accumulation
+    """Forge Neo's --fast-fp16 sets this."""
+    return _HAS_FP16_ACCUMULATION and torch.backends.cuda.matmul.allow_fp16_accumulation
 
 
 def _precise_product(out: Tensor, x: Tensor, weight: Tensor) -> Tensor:

@@ -85,8 +85,9 @@ class WaitingSession:
                 raise BindError(f"The inputs do not fit together, or not their ranges{problem}. Check them.")
             outputs = self._bind_outputs()
             context.set_device_memory(workspace.block(size).data_ptr(), size)
-            workspace.stream.wait_stream(torch.cuda.current_stream())
-            succeeded = context.execute_async_v3(workspace.stream.cuda_stream)
+            workspace.join()
+            with workspace.own_stream():
+                succeeded = context.execute_async_v3(workspace.stream.cuda_stream)
             workspace.stream.synchronize()
             blocks, self._allocator.blocks = self._allocator.blocks, {}
             if (problem := logger.said()) or not succeeded:  # It can log a kernel's failure and still report success.
@@ -98,6 +99,9 @@ class WaitingSession:
             runner.loader.save_kernels()
         self.tensors.update(outputs)
         return {name: outputs[name].to(runner.device) for name in runner.program.outputs}
+
+    def replay(self, inputs: Mapping[str, Tensor], weights: Binding) -> None:
+        """It has no CUDA graph."""
 
     def close(self) -> None:
         """Nothing is in flight."""

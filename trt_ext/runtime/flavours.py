@@ -137,8 +137,10 @@ def _logger(trt: Any) -> Any:
 
         def said(self, verbatim: bool = False) -> str:
             """The latest errors, in brackets, to put into a message. The log has them verbatim."""
+            if not self.errors:  # It is asked twice for each launch.
+                return ""
             errors, self.errors = self.errors, []
             errors = errors if verbatim else list(dict.fromkeys(map(plain, errors)))
-            return f" ({'; '.join(errors)})" if errors else ""
+            return f" ({'; '.join(errors)})"
 
     return Logger()

@@ -20,6 +20,7 @@ from .reasons import unusable
 
 # The graphs' names for the inputs that the swap itself reads. Every network has a sample.
 SAMPLE, TIMESTEPS, PROMPT = "sample", "timesteps", "encoder_hidden_states"
+_AUTOCAST_TAKES_A_DEVICE = torch.__version__ >= "2.4"
 
 Inputs = Mapping[str, Tensor]
 Result = Tensor | list[Tensor]  # a network with several outputs gives them in the order of its graph
@@ -110,7 +111,7 @@ class Call:
 def _computing_type(tensor: Tensor) -> torch.dtype:
     if not (tensor.is_cuda and torch.is_autocast_enabled()):
         return tensor.dtype
-    return torch.get_autocast_dtype("cuda") if torch.__version__ >= "2.4" else torch.get_autocast_gpu_dtype()
+    return torch.get_autocast_dtype("cuda") if _AUTOCAST_TAKES_A_DEVICE else torch.get_autocast_gpu_dtype()
 
 
 def leaves(value: Any) -> Iterator[Any]:

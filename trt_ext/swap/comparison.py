@@ -26,6 +26,7 @@ _MOST_FORGIVEN = 0.15  # However far the host is from fp32. SDXL's trained encod
 _TELLING_TIMESTEP = 400
 _CLEAR_LEAD = 0.9  # Of PyTorch's time. An engine that is no faster than this is timed several times.
 _TIMED_RUNS, _TIMING_SECONDS = 5, 0.4
+_SHORT_MS, _IN_A_ROW, _TIMED_ROWS = 8, 6, 3
 _READ_WEIGHTS = ("conv2d", "conv3d", "linear", "group_norm", "layer_norm", "prelu")
 _log = logging.getLogger("trt_ext")
 
@@ -105,6 +106,24 @@ def race(on_engine: Callable[[], object], call: Call) -> tuple[float, float]:
     if engine_ms > _CLEAR_LEAD * pytorch_ms:
         engine_ms, pytorch_ms = (_milliseconds(step, call.device, _TIMED_RUNS) for step in (on_engine, call.on_pytorch))
     return engine_ms, pytorch_ms
+
+
+def race_in_a_row(on_engine: Callable[[], object], call: Call) -> tuple[float, float]:
+    """For a part of a network, whose Python runs while the GPU still works on the part before.
+
+    Timed alone, a short one can lose by the wait for its first kernel.
+    """
+    engine_ms, pytorch_ms = race(on_engine, call)
+    if engine_ms < pytorch_ms or pytorch_ms > _SHORT_MS:
+        return engine_ms, pytorch_ms
+    in_a_row = (functools.partial(_repeat, step) for step in (on_engine, call.on_pytorch))
+    engine_ms, pytorch_ms = (_milliseconds(steps, call.device, _TIMED_ROWS) / _IN_A_ROW for steps in in_a_row)
+    return engine_ms, pytorch_ms
+
+
+def _repeat(step: Callable[[], object]) -> None:
+    for _ in range(_IN_A_ROW):
+        step()
 
 
 def _worst_error(call: Call, result: Result, expected: Result) -> float:

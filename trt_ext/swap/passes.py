@@ -32,6 +32,7 @@ from .weights import Weights
 
 # It returns once the engine is built, or with the reason why it is not.
 Builder = Callable[[Need, Call, Options], Reason | None]
+_UNBUILT = (Why.NO_ENGINE, Why.NO_FEATURE_ENGINE)
 
 
 @dataclass
@@ -151,8 +152,11 @@ class Pass:
         return forward(*arguments.args, **arguments.kwargs)
 
     def _call(self, attachment: _Attachment, forward: Callable[..., Any], arguments: Arguments) -> Any:
-        translator, outcomes = attachment.translator, list[Outcome]()
+        translator, state, outcomes = attachment.translator, attachment.state, list[Outcome]()
         try:
+            if state.awaiting_build and not state.options.waits:
+                outcomes.append(state.awaiting_build)
+                return forward(*arguments.args, **arguments.kwargs)
             if torch.is_grad_enabled() and needs_gradients([*arguments, *translator.module.parameters()]):
                 outcomes.append(Outcome(unusable("gradients to compute").reason))
                 return forward(*arguments.args, **arguments.kwargs)
@@ -165,6 +169,9 @@ class Pass:
         finally:
             for outcome in outcomes:
                 self.note(attachment.ledger, outcome)
+            # An engine that is ordered now serves the next pass. Looking at the network until then only costs time.
+            if self._announce and len(outcomes) == 1 and _lacks_every_engine(outcomes[0]):
+                state.awaiting_build = outcomes[0]
             if translator.is_one_call_a_pass:
                 _release(attachment)
 
@@ -239,6 +246,11 @@ class Pass:
             for need in built:
                 if builds[need] is None:  # other weights may need another baked engine
                     del builds[need]
+
+
+def _lacks_every_engine(outcome: Outcome) -> bool:
+    served = [each for _, each in outcome.needs]
+    return bool(served) and all(isinstance(each, Reason) and each.why in _UNBUILT for each in served)
 
 
 def _release(attachment: _Attachment) -> None:

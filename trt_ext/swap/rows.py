@@ -12,7 +12,7 @@ Feed = dict[str, Tensor]
 
 def batches(feed: Feed, most: int) -> list[Feed]:
     """Of `most` rows or fewer. They are as equal as can be, so that they share one CUDA graph."""
-    if (rows := max(map(len, feed.values()))) <= most:
+    if (rows := max(value.shape[0] for value in feed.values())) <= most:
         return [feed]
     groups = zip(*(value.tensor_split(-(-rows // most)) for value in feed.values()), strict=True)
     return [dict(zip(feed, each, strict=True)) for each in groups]

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
+from .blocks.fp8 import Scales
 from .deep_features import DeepFeatures
-from .outcome import Need
-from .part_runner import Addresses
+from .outcome import Need, Outcome
+from .part_runner import PartMemory
 from .parts import Parts
 from .reasons import Reason
 from .step_caching import StepCaching
@@ -34,7 +34,7 @@ class Division:
     mark: object  # the host's, for the weights that `checkpoint` tells from others
     checkpoint: str | None = None
     is_precise: bool = False  # The whole network needs kernels that accumulate in fp32 for these weights.
-    addresses: Addresses = field(default_factory=Addresses)
+    memory: PartMemory = field(default_factory=PartMemory)
     failure: Reason | None = None  # It holds for the rest of the pass.
     _changes: int = 0
 
@@ -53,8 +53,8 @@ class PassState:
     deep: DeepFeatures
     builds: dict[Need, Reason | None] = field(default_factory=dict)  # those not to wait for, with why they failed
     division: Division | None = None  # It is found at the pass's first call that runs block by block.
-    # The largest value in each of a transformer's weights that runs in FP8, with what tells that weight from others.
-    largest: dict[object, Tensor] = field(default_factory=dict)
+    fp8_scales: Scales = field(default_factory=dict)  # of a transformer's weights
+    awaiting_build: Outcome | None = None  # that of every call, once one has found no engine of any use
     _is_tight: bool | None = None
 
     def is_tight_on(self, device: torch.device) -> bool:
@@ -67,5 +67,5 @@ class PassState:
         """Frees the copies of weights, and this thread's deep features."""
         self.weights.release()
         self.deep.clear()
-        self.largest.clear()
+        self.fp8_scales.clear()
         self._is_tight = None

@@ -10,6 +10,7 @@ import torch
 
 from ..engines import memory
 from ..engines.cache import EngineCache, Entry
+from ..engines.cuda import nvrtc
 from ..engines.loaded import LoadedEngine
 from ..engines.profile import Shape
 from ..engines.toolchain import REFERENCE, Toolchain
@@ -130,9 +131,9 @@ class Swap:
         except FAULTS as fault:
             division.failure = reason_for(fault, outline.device)
             return division.failure, need
-        kernels, known = self._kernels(state, division.is_precise), (loan.done, division.checkpoint, division.addresses)
-        is_tight = state.is_tight_on(outline.device)
-        return PartRunner(loan.entry, loan.engine, kernels, *known, is_tight, loan.insists), need
+        kernels, known = self._kernels(state, division.is_precise), (loan.done, division.checkpoint, division.memory)
+        place = outline.device, outline.dtype, state.is_tight_on(outline.device)
+        return PartRunner(loan.entry, loan.engine, kernels, *known, *place, loan.insists), need
 
     def lend(self, outline: Call, state: PassState) -> tuple[Loan | Reason | None, Need | None]:
         """The engine for running a call block by block, or why there is none, with the engine that is needed.
@@ -270,6 +271,8 @@ class Swap:
                 return Reason(Why.UNAVAILABLE, str(error))
             self.close()
             self.device = device
+            if self.runner != REFERENCE:
+                nvrtc.compiling(device)
         return None
 
     def _listed(self) -> list[Entry]:

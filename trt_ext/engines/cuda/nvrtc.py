@@ -60,7 +60,7 @@ def module(device: torch.device) -> Module | None:
 
 @functools.cache
 def compiling(device: torch.device) -> Future[bytes]:
-    """It takes about half a second, which passes while an engine is being loaded."""
+    """It takes about half a second, which passes while an engine is being built or loaded."""
     capability, pool = torch.cuda.get_device_capability(device), ThreadPoolExecutor(1, "trt-ext NVRTC")
     image = pool.submit(lambda: compiled(_library(), capability))
     pool.shutdown(wait=False)

@@ -53,7 +53,7 @@ class ByBlocks:
             or mark != state.division.mark
         ):
             state.division = Division(None, mark)
-            state.largest.clear()
+            state.fp8_scales.clear()
         try:
             outline, watches = self._outline(arguments), self._watches()
         except Refused as refusal:
@@ -113,9 +113,11 @@ class ByBlocks:
         design, division, checks_before = outline.design, self._state.division, loan.done.count
         assert division and isinstance(design, Dit)
         pieces = Pieces(loan.engine, _pieces_of(self._family, design), outline.dtype, outline.device)
-        fp8 = (Linears(self._translator, self._layers_code), self._state.largest) if design.features.fp8 else None
+        fp8 = (Linears(self._translator, self._layers_code), self._state.fp8_scales) if design.features.fp8 else None
         walk = BlockWalk(outline, self._translator, loan, pieces, fp8)
         result = walk.through(watches, forward)
+        if not walk.ran and walk.setback and walk.setback.why is Why.SLOWER:
+            division.failure = walk.setback  # Looking at each block would slow the host's further steps down.
         if walk.failure:
             division.failure = walk.failure
             self._swap.note_failure(loan.entry, walk.failure, outline.device)

@@ -7,6 +7,7 @@ value, so nothing is calibrated.
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,13 +17,21 @@ from ...models.dit.pieces import FP8_LARGEST, rounding_name
 from ..reach import Reach
 from ..stamp import versions
 from ..watch import Rules
-from .ops import BlockOps
+from .ops import BlockOps, constant
 from .translator import BlockTranslator, Linear
 
 _FP8 = torch.float8_e4m3fn
 _STORED = (torch.float32, torch.bfloat16, torch.float16, _FP8)
 _WEIGHTS_HEADROOM = 4  # A weight is measured once a pass, and a LoRA may be merged into it meanwhile.
-_SMALLEST = 1e-12
+_SMALLEST = 1e-15  # scale
+
+
+class Scaling(NamedTuple):
+    scale: Tensor  # gives the values of a rounded tensor back
+    factors: Tensor  # its reciprocal, for each channel
+
+
+Scales = dict[object, Scaling]  # of the weights, each with what tells it from others
 
 
 class Linears:
@@ -62,10 +71,10 @@ def _code_of(kind: type, rules: Rules) -> tuple[Reach, list[object]]:
 
 
 class Fp8Ops(BlockOps):
-    def __init__(self, plain: BlockOps, linears: Mapping[str, Linear], largest: dict[object, Tensor]) -> None:
+    def __init__(self, plain: BlockOps, linears: Mapping[str, Linear], scales: Scales) -> None:
         super().__init__(plain.block, plain.modules, plain.pieces, plain.attention, plain.rules)
         self.rounded = 0  # So many products have run in FP8.
-        self._linears, self._largest = linears, largest
+        self._linears, self._scales = linears, scales
 
     def layer(self, path: str, x: Tensor) -> Tensor:
         """It stays in 16 bits, but is spared the merging of its LoRAs."""
@@ -79,7 +88,8 @@ class Fp8Ops(BlockOps):
     def products(self, x: Tensor, *paths: str) -> list[Tensor]:
         if self._linears.keys().isdisjoint(paths):
             return super().products(x, *paths)
-        rounded = self._rounded(x.flatten(0, -2), _largest_of(x))
+        scaling = _scaling(x)
+        rounded = self._rounded(x, scaling), scaling.scale
         return [self._product(path, x, *rounded) if path in self._linears else self.modules[path](x) for path in paths]
 
     def _product(self, path: str, x: Tensor, rounded: Tensor, scale: Tensor) -> Tensor:
@@ -90,34 +100,42 @@ class Fp8Ops(BlockOps):
         )
         self.rounded += 1
         result = result[0] if isinstance(result, tuple) else result  # Forge's torch 2.3 also gives the largest value.
-        return _with_loras(result.unflatten(0, x.shape[:-1]), x, linear)
+        return _with_loras(result.view(*x.shape[:-1], -1), x, linear)
 
     def _weight(self, path: str, x: Tensor) -> tuple[Tensor, Tensor]:
         linear = self._linears[path]
-        stored = linear.weight
-        scale = x.new_ones((), dtype=torch.float32) if linear.scale is None else _beside(x, linear.scale, torch.float32)
+        stored, scale = linear.weight, None if linear.scale is None else _beside(x, linear.scale, torch.float32)
         if stored.dtype == _FP8:
-            return _beside(x, stored, _FP8), scale.reshape(())
+            return _beside(x, stored, _FP8), constant(1, (), x.device) if scale is None else scale.view(())
         weight, key = _beside(x, stored), (id(self.modules[path]), id(stored), *versions([stored]))
-        if key not in self._largest:
-            self._largest[key] = _WEIGHTS_HEADROOM * _largest_of(weight)
-        weight, own_scale = self._rounded(weight, self._largest[key])
-        return weight, own_scale * scale.reshape(())
+        if key not in self._scales:
+            self._scales[key] = _scaling(weight, _WEIGHTS_HEADROOM)
+        own = self._scales[key]
+        return self._rounded(weight, own), own.scale if scale is None else own.scale * scale.view(())
 
-    def _rounded(self, rows: Tensor, largest: Tensor) -> tuple[Tensor, Tensor]:
-        """The rows in FP8, and the scale that gives their values back."""
-        scale, channels = largest.clamp_min(_SMALLEST) / FP8_LARGEST, rows.shape[1]
-        return self.piece(rounding_name(channels), rows[None], scale.expand(1, 1, channels).reciprocal())[0], scale
+    def _rounded(self, tensor: Tensor, scaling: Scaling) -> Tensor:
+        """As a matrix."""
+        channels = tensor.shape[-1]
+        return self.piece(rounding_name(channels), tensor.reshape(1, -1, channels), scaling.factors)[0]
+
+
+def _scaling(tensor: Tensor, headroom: float = 1) -> Scaling:
+    scale = torch.add(constant(_SMALLEST, (), tensor.device), _largest_of(tensor), alpha=headroom / FP8_LARGEST)
+    return Scaling(scale, constant(1, (1, 1, tensor.shape[-1]), tensor.device) / scale)
 
 
 def _largest_of(tensor: Tensor) -> Tensor:
     """Rows that have overflowed are left out. A host may zero such a token, and the others must then be sound."""
-    return torch.linalg.vector_norm(tensor, torch.inf, dim=-1).nan_to_num(0, 0).max().float()
+    return torch.linalg.vector_norm(tensor, torch.inf, dim=-1).nan_to_num_(0, 0).max()
 
 
 def _beside(x: Tensor, stored: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """It crosses the bus in the type in which it is stored. Only a copy to the CPU must be waited for."""
-    return stored.detach().to(x.device, non_blocking=x.is_cuda).to(dtype or x.dtype)
+    placed, dtype = (
+        stored if stored.device == x.device else stored.to(x.device, non_blocking=x.is_cuda),
+        dtype or x.dtype,
+    )
+    return placed if placed.dtype == dtype else placed.to(dtype)
 
 
 def _bias(x: Tensor, linear: Linear) -> Tensor | None:
@@ -127,5 +145,5 @@ def _bias(x: Tensor, linear: Linear) -> Tensor | None:
 def _with_loras(result: Tensor, x: Tensor, linear: Linear) -> Tensor:
     for down, up, scale, start in linear.loras:
         low = functional.linear(x, _beside(x, down)).flatten(0, -2)
-        result.view(-1, result.shape[-1])[:, start : start + len(up)].addmm_(low, _beside(x, up).t(), alpha=scale)
+        result.flatten(0, -2).narrow(1, start, up.shape[0]).addmm_(low, _beside(x, up).t(), alpha=scale)
     return result

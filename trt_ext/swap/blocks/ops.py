@@ -31,9 +31,9 @@ class Pieces(NamedTuple):
         """Raises `Refused` for operands that PyTorch would broadcast or promote in a way that the piece does not."""
         piece, (batch, length, _) = self.by_name[name], operands[0].shape
         for operand, expected in zip(operands, piece.operands, strict=True):
-            sizes = (1 if expected.is_vector else length), expected.channels
-            if operand.shape[1:] != sizes or len(operand) not in (1, batch):
-                raise unusable(f"a tensor of shape {tuple(operand.shape)} in a block, where {(batch, *sizes)} is usual")
+            sizes, shape = ((1 if expected.is_vector else length), expected.channels), tuple(operand.shape)
+            if shape[1:] != sizes or shape[0] not in (1, batch):
+                raise unusable(f"a tensor of shape {shape} in a block, where {(batch, *sizes)} is usual")
             if (operand.dtype, operand.device) != (self._type_of(expected), self.device):
                 raise unusable(f"a block that computes in {operand.dtype} on {operand.device}")
         if out is None:
@@ -70,9 +70,8 @@ class BlockOps:
         if not (is_stored and is_at_hand) or self.rules.derivation(norm, "weight"):
             gain = norm(torch.full((1, 1, channels), _PROBE, dtype=dtype, device=device)).to(dtype)
         # Without an epsilon, torch takes that of the type in which it sums.
-        return gain.detach().view(1, 1, -1), _vector(
-            torch.finfo(torch.float32).eps if norm.eps is None else norm.eps, device
-        )
+        epsilon = torch.finfo(torch.float32).eps if norm.eps is None else norm.eps
+        return gain.view(1, 1, -1), constant(epsilon, (1, 1, 1), device)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
         heads = q.shape[2] // HEAD
@@ -87,7 +86,8 @@ class BlockOps:
         return functional.gelu(x, approximate=approximate)
 
 
-@lru_cache(maxsize=16)
-def _vector(value: float, device: torch.device) -> Tensor:
+@lru_cache(maxsize=64)
+def constant(value: float, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """In fp32. It is shared, so nobody may write to it."""
     with torch.inference_mode(False):
-        return torch.full((1, 1, 1), value, dtype=torch.float32, device=device)
+        return torch.full(shape, value, dtype=torch.float32, device=device)

@@ -12,14 +12,14 @@ from torch import Tensor
 
 from ...engines.choices import size_class
 from ..call import Call, tensors_in
-from ..comparison import race
+from ..comparison import race_in_a_row
 from ..faults import FAULTS, reason_for
 from ..reasons import Reason, Refused, Why, unusable
 from ..swap import Loan
 from ..translator import Arguments, Forward, parameters_of
 from ..walk import Walk
 from .comparison import FP8_TOLERANCE, TOLERANCE, Expectation
-from .fp8 import Fp8Ops, Linears
+from .fp8 import Fp8Ops, Linears, Scales
 from .ops import BlockOps, Pieces
 from .translator import BlockTranslator
 from .watch import BlockWatch
@@ -60,7 +60,7 @@ class BlockWalk(Walk[BlockWatch]):
         translator: BlockTranslator,
         loan: Loan,
         pieces: Pieces,
-        fp8: tuple[Linears, dict[object, Tensor]] | None,
+        fp8: tuple[Linears, Scales] | None,
     ) -> None:
         super().__init__(translator.rules, loan.engine, outline.device)
         self.used_fp8, self.without_fp8 = False, Reason(Why.NO_FP8_WEIGHTS)
@@ -86,10 +86,10 @@ class BlockWalk(Walk[BlockWatch]):
         """None where the block must do without."""
         if self._fp8 is None:
             return None
-        reader, largest = self._fp8
+        reader, scales = self._fp8
         if not (linears := reader.of({path: plain.modules[path] for path in block.watch.kind.layers})):
             return None
-        ops = Fp8Ops(plain, linears, largest)
+        ops = Fp8Ops(plain, linears, scales)
         way = tuple((path, each.weight.dtype, each.weight.device, len(each.loras)) for path, each in linears.items())
         try:
             self._require_match(
@@ -144,7 +144,7 @@ class BlockWalk(Walk[BlockWatch]):
         if time.monotonic() >= until:
             copies = [x.clone() for x in inputs]
             call = replace(self._outline, forward=lambda _: block.on_host(copies))
-            times = race(lambda: (block.watch.look(), block.on(ops)), call)
+            times = race_in_a_row(lambda: (block.watch.look(), block.on(ops)), call)
             loss = done.note_race(key, block.watch.kind.name, times, self._device)
         if loss:
             raise Refused(loss)
