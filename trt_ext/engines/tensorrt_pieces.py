@@ -27,6 +27,7 @@ class TensorRtPieces:
         self.changes, self.changed_at = 0, dict[int, int]()
         self._contexts: dict[int, Context] = {}
         self._shaped: dict[int, tuple[Mapping[str, Sizes], Shaped]] = {}  # what each context is set to
+        self._scratch: dict[int, tuple[int, int, int]] = {}  # likewise, and as of which change
 
     def context(self, piece: int) -> Context:
         if piece not in self._contexts:
@@ -42,7 +43,9 @@ class TensorRtPieces:
         return known[1]
 
     def use_scratch(self, piece: int, address: int, size: int) -> None:
-        self._contexts[piece].execution.set_device_memory(address, size)
+        if self._scratch.get(piece) != (scratch := (address, size, self.changed_at[piece])):
+            self._contexts[piece].execution.set_device_memory(address, size)
+            self._scratch[piece] = scratch
 
     def run(self, step: Step, address_of: Callable[[str], int]) -> None:
         context = self._contexts[step.piece].execution

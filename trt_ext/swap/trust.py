@@ -72,8 +72,7 @@ class Trust:
 
     def extension_of(self, code: Any) -> str:
         """The folder of the extension that it belongs to, if any."""
-        path, folder = Path(file_of(code)).absolute(), self._extensions and self._extensions.absolute()
-        return path.relative_to(folder).parts[0] if folder and path.is_relative_to(folder) else ""
+        return _extension_of(file_of(code), self._extensions) if self._extensions else ""
 
     def _own_packages(self) -> set[str]:
         """An extension can add a module to a host's package that has no `__init__.py`."""
@@ -121,6 +120,12 @@ def _source(code: Any) -> tuple[str, str]:
         return file, str(name).partition(".")[0] if is_imported else ""
     name = getattr(code, "__module__", None) or "builtins"
     return getattr(sys.modules.get(name), "__dict__", {}).get("__file__") or "", name.partition(".")[0]
+
+
+@cache  # It is asked for each patched part at each step.
+def _extension_of(file: str, extensions: Path) -> str:
+    path, folder = Path(file).absolute(), extensions.absolute()
+    return path.relative_to(folder).parts[0] if path.is_relative_to(folder) else ""
 
 
 @cache

@@ -68,7 +68,8 @@ def parts_of(live: Live[Architecture]) -> list[Part]:
 
 
 def _part(key: str, kind: Kind, names: Mapping[str, str]) -> Part:
-    layers = {each: name for each, name in names.items() if each.startswith(f"{key}.")}
+    prefix = f"{key}."
+    layers = {each: name for each, name in names.items() if each.startswith(prefix)}
     levels = zip(*(name.split(".") for name in layers.values()), strict=False)
     common = [level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels)]
     return Part(key, kind, ".".join(common[:-1] if kind.name in _NESTED else common), layers)
