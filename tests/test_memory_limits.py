@@ -1,5 +1,7 @@
 """A card that says it has more free than it does, as under Windows."""
 
+from types import SimpleNamespace
+
 import pytest
 import tiny
 import torch
@@ -8,6 +10,7 @@ from trt_ext.engines import memory
 from trt_ext.engines.cache import EngineCache
 from trt_ext.runtime.gpu import free_memory
 from trt_ext.swap import verdicts
+from trt_ext.swap.state import Options, PassState
 
 CARD, MIB, GIB = torch.device("cuda", 0), 2**20, 2**30
 
@@ -44,6 +47,14 @@ def test_no_speed_is_kept_from_a_nearly_full_card(may_spill, reference, tmp_path
             tiny.assert_on_engine(swap, unet, "onnxruntime", shape)
     assert swap._pass.record.checks == 1  # It holds in memory, so the next size is not timed again.
     assert bool(verdicts.load(*EngineCache(tmp_path).entries())) != may_spill
+
+
+@pytest.mark.parametrize(("free_mib", "tight"), [(1500, 3), (1700, 2), (2000, 1), (4100, 0)])
+def test_the_workspace_is_held_between_calls_where_the_host_has_room_for_that_size(monkeypatch, free_mib, tight):
+    monkeypatch.setattr(memory, "free_bytes", lambda device: free_mib * MIB)
+    state = PassState(Options(), None, None)
+    calls = [SimpleNamespace(device=CARD, shape=tiny.Shape(2, side, side, 77)) for side in (192, 128, 64)]
+    assert list(map(state.is_tight_for, calls)) == [True] * tight + [False] * (3 - tight)
 
 
 @pytest.mark.gpu

@@ -87,7 +87,7 @@ class Execution:
         outputs = run_by_rows(
             lambda feed: list(run(feed).values()), call.feed() | more, engine.program.inputs[SAMPLE].max[0]
         )
-        if state.is_tight_on(engine.device):  # torch mostly gives the same block back, so the CUDA graph stays valid
+        if state.is_tight_for(call):  # Torch's own allocator mostly gives that block back, so the graph stays valid.
             engine.release_memory()
         return outputs
 

@@ -11,10 +11,15 @@ import torch
 from ..engines import memory
 from .faults import OUT_OF_MEMORY
 from .reasons import Reason, Why
-from .weights import is_tight
+from .weights import room_for
 
 _MORE_BYTES = 256 * 2**20
 _REST_SECONDS = 600
+_AMPLE_BYTES = 2 * 2**30
+
+
+def is_tight(device: torch.device) -> bool:
+    return not room_for(_AMPLE_BYTES, device)
 
 
 class _Setback(NamedTuple):

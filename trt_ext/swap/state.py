@@ -5,16 +5,19 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import torch
-
+from ..engines import memory
 from .blocks.fp8 import Scales
+from .call import Call
 from .deep_features import DeepFeatures
 from .outcome import Need, Outcome
 from .part_runner import PartMemory
 from .parts import Parts
 from .reasons import Reason
 from .step_caching import StepCaching
-from .weights import FOLLOWED_CHANGES, Weights, is_tight
+from .weights import FOLLOWED_CHANGES, Weights
+
+# Before each step a Forge wants up to so much free for each latent pixel, and it warns of less than the second in all.
+_HOSTS_BYTES_A_PIXEL, _HOSTS_LEAST_BYTES = 56 * 2**10, 1536 * 2**20
 
 
 class Options(NamedTuple):
@@ -55,17 +58,23 @@ class PassState:
     division: Division | None = None  # It is found at the pass's first call that runs block by block.
     fp8_scales: Scales = field(default_factory=dict)  # of a transformer's weights
     awaiting_build: Outcome | None = None  # that of every call, once one has found no engine of any use
-    _is_tight: bool | None = None
+    _free_bytes: int | None = None
 
-    def is_tight_on(self, device: torch.device) -> bool:
-        """The card's free memory is asked for once a pass."""
-        if self._is_tight is None:
-            self._is_tight = is_tight(device)
-        return self._is_tight
+    def is_tight_for(self, call: Call) -> bool:
+        """Whether memory that we hold between calls could make the host split its batches, or run out.
+
+        The card's free memory is asked for once a pass.
+        """
+        if call.device.type != "cuda":
+            return False
+        if self._free_bytes is None:
+            self._free_bytes = memory.free_bytes(call.device)
+        pixels = call.shape.batch * call.shape.height * call.shape.width
+        return self._free_bytes < max(_HOSTS_BYTES_A_PIXEL * pixels, _HOSTS_LEAST_BYTES)
 
     def release(self) -> None:
         """Frees the copies of weights, and this thread's deep features."""
         self.weights.release()
         self.deep.clear()
         self.fp8_scales.clear()
-        self._is_tight = None
+        self._free_bytes = None

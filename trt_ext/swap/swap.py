@@ -132,7 +132,7 @@ class Swap:
             division.failure = reason_for(fault, outline.device)
             return division.failure, need
         kernels, known = self._kernels(state, division.is_precise), (loan.done, division.checkpoint, division.memory)
-        place = outline.device, outline.dtype, state.is_tight_on(outline.device)
+        place = outline.device, outline.dtype, state.is_tight_for(outline)
         return PartRunner(loan.entry, loan.engine, kernels, *known, *place, loan.insists), need
 
     def lend(self, outline: Call, state: PassState) -> tuple[Loan | Reason | None, Need | None]:

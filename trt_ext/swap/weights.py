@@ -30,11 +30,6 @@ _SPARE_BESIDE_FEW = 768 * 2**20
 FOLLOWED_CHANGES, _STEADY_CALLS = 2, 4
 
 
-def is_tight(device: torch.device) -> bool:
-    """Whether memory that we hold between calls could make the host split its batches, or run out."""
-    return not room_for(_SPARE_BYTES, device)
-
-
 def room_for(size: int, device: torch.device) -> bool:
     return device.type != "cuda" or size + _SPARE_BYTES <= memory.free_bytes(device)
 
