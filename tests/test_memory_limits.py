@@ -55,6 +55,7 @@ def test_the_workspace_is_held_between_calls_where_the_host_has_room_for_that_si
     state = PassState(Options(), None, None)
     calls = [SimpleNamespace(device=CARD, shape=tiny.Shape(2, side, side, 77)) for side in (192, 128, 64)]
     assert list(map(state.is_tight_for, calls)) == [True] * tight + [False] * (3 - tight)
+    assert state.is_tight_for(calls[1], by_parts=True) == (free_mib < 1792 + 256)
 
 
 @pytest.mark.gpu

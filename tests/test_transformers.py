@@ -354,6 +354,21 @@ def test_where_every_block_is_slower_the_passes_further_steps_look_at_none(netwo
     assert (swap.share, swap.reason) == (0, f"{Why.SLOWER.value} Its double block takes 1.00 ms against 2.00 ms.")
 
 
+@pytest.mark.usefixtures("racing")
+def test_a_cached_step_that_meets_only_a_slower_block_does_not_stop_the_others(
+    network, runner, common_cache, monkeypatch
+):
+    times, shares = [(3, 2), (1, 2)], []
+    monkeypatch.setattr(block_runner, "race_in_a_row", lambda on_engine, call: times.pop(0))
+    monkeypatch.setattr(TransformerTranslator, "begin_call", lambda self, arguments: Change.NONE)
+    apply_first_block_cache(network, FirstBlockCacheConfig(threshold=0.01))
+    with accelerated(network, common_cache, runner) as swap, network.cache_context("prompt"):
+        for seed in (0, 0, 1):
+            through(network, inputs(network, seed=seed))
+            shares.append(swap.share)
+    assert shares == [0.67, 0, 0.67]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("runner", ["tensorrt"])
 def test_a_piece_follows_the_callers_stream_and_does_not_wait_for_it(network, swap):

@@ -81,6 +81,20 @@ def test_while_the_first_engine_is_built_a_pass_looks_at_the_network_once(host, 
     assert host.extension.controller().calls["pytorch"] == 6
 
 
+def test_a_step_that_lacks_its_engine_does_not_keep_the_others_from_theirs(host, monkeypatch):
+    host.options[settings.PREPARATION] = settings.BACKGROUND
+    monkeypatch.setattr(Preparer, "cover", lambda self, need: None)
+    baked = tiny.engine_for(host.unet, host.cache, Profile.fixed(Shape(2, 8, 8, 77)), baked=True)
+
+    def sample():
+        with host.unet.conv_in.register_forward_hook(lambda *_: None):
+            step(host)
+        step(host)
+
+    infotext(host, sample)
+    assert host.extension.controller().calls == {"pytorch": 1, baked.id: 1}
+
+
 def test_an_extension_that_goes_round_the_unets_forward_is_reported(host):
     assert infotext(host, host.extension.step) == "PyTorch (modified)"
 

@@ -20,6 +20,7 @@ def reason_for(fault: Exception, device: torch.device) -> Reason:
         return fault.reason
     if isinstance(fault, torch.cuda.OutOfMemoryError) or isinstance(fault.__cause__, torch.cuda.OutOfMemoryError):
         return OUT_OF_MEMORY
+    _log.debug("An engine has failed.", exc_info=fault)
     cause = str(fault).partition("\n")[0]
     try:
         torch.ones(1, device=device).item()

@@ -170,7 +170,7 @@ class Pass:
             for outcome in outcomes:
                 self.note(attachment.ledger, outcome)
             # An engine that is ordered now serves the next pass. Looking at the network until then only costs time.
-            if self._announce and len(outcomes) == 1 and _lacks_every_engine(outcomes[0]):
+            if self._announce and len(outcomes) == 1 and _lacks_every_engine(outcomes[0], attachment.swap):
                 state.awaiting_build = outcomes[0]
             if translator.is_one_call_a_pass:
                 _release(attachment)
@@ -248,9 +248,10 @@ class Pass:
                     del builds[need]
 
 
-def _lacks_every_engine(outcome: Outcome) -> bool:
-    served = [each for _, each in outcome.needs]
-    return bool(served) and all(isinstance(each, Reason) and each.why in _UNBUILT for each in served)
+def _lacks_every_engine(outcome: Outcome, swap: Swap) -> bool:
+    if not (outcome.needs and isinstance(outcome.ran, Reason) and outcome.ran.why in _UNBUILT):
+        return False
+    return not any(swap.has_engines_for(need.architecture) for need, _ in outcome.needs)
 
 
 def _release(attachment: _Attachment) -> None:

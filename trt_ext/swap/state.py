@@ -18,6 +18,7 @@ from .weights import FOLLOWED_CHANGES, Weights
 
 # Before each step a Forge wants up to so much free for each latent pixel, and it warns of less than the second in all.
 _HOSTS_BYTES_A_PIXEL, _HOSTS_LEAST_BYTES = 56 * 2**10, 1536 * 2**20
+_PARTS_BYTES_A_PIXEL = 8 * 2**10  # of workspace
 
 
 class Options(NamedTuple):
@@ -60,17 +61,19 @@ class PassState:
     awaiting_build: Outcome | None = None  # that of every call, once one has found no engine of any use
     _free_bytes: int | None = None
 
-    def is_tight_for(self, call: Call) -> bool:
+    def is_tight_for(self, call: Call, by_parts: bool = False) -> bool:
         """Whether memory that we hold between calls could make the host split its batches, or run out.
 
-        The card's free memory is asked for once a pass.
+        The card's free memory is asked for once a pass: after a whole call, but before the parts' workspace is taken.
         """
         if call.device.type != "cuda":
             return False
         if self._free_bytes is None:
             self._free_bytes = memory.free_bytes(call.device)
         pixels = call.shape.batch * call.shape.height * call.shape.width
-        return self._free_bytes < max(_HOSTS_BYTES_A_PIXEL * pixels, _HOSTS_LEAST_BYTES)
+        return self._free_bytes - by_parts * _PARTS_BYTES_A_PIXEL * pixels < max(
+            _HOSTS_BYTES_A_PIXEL * pixels, _HOSTS_LEAST_BYTES
+        )
 
     def release(self) -> None:
         """Frees the copies of weights, and this thread's deep features."""

@@ -16,8 +16,8 @@ from ..engines.profile import Shape
 from ..engines.toolchain import REFERENCE, Toolchain
 from ..engines.torch_kernels import HostAttention, KernelOptions
 from ..errors import TrtExtError
-from ..models.architecture import in_fp8
-from ..models.features import purpose
+from ..models.architecture import Design, in_fp8, with_features
+from ..models.features import Features, purpose
 from ..runtime.gpu import gpu
 from . import fp8, verdicts
 from .call import Call, Result, is_finite
@@ -92,6 +92,11 @@ class Swap:
     def holds_weights(self) -> bool:
         return any(entry.fingerprint for entry in self._execution.engines)
 
+    def has_engines_for(self, design: Design) -> bool:
+        """With any features, weights or ranges, as of the last call."""
+        plain = with_features(design, Features()).id
+        return any(entry.plain == plain for entry in self._entries or ())
+
     def run(self, call: Call, state: PassState) -> Answer | Need:
         """The result of a fitted call with what ran it or, where the pass waits for engines, the one to build first."""
         plans, checks_before = [], self._comparisons.count
@@ -132,7 +137,7 @@ class Swap:
             division.failure = reason_for(fault, outline.device)
             return division.failure, need
         kernels, known = self._kernels(state, division.is_precise), (loan.done, division.checkpoint, division.memory)
-        place = outline.device, outline.dtype, state.is_tight_for(outline)
+        place = outline.device, outline.dtype, state.is_tight_for(outline, by_parts=True)
         return PartRunner(loan.entry, loan.engine, kernels, *known, *place, loan.insists), need
 
     def lend(self, outline: Call, state: PassState) -> tuple[Loan | Reason | None, Need | None]:

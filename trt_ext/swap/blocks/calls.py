@@ -116,7 +116,7 @@ class ByBlocks:
         fp8 = (Linears(self._translator, self._layers_code), self._state.fp8_scales) if design.features.fp8 else None
         walk = BlockWalk(outline, self._translator, loan, pieces, fp8)
         result = walk.through(watches, forward)
-        if not walk.ran and walk.setback and walk.setback.why is Why.SLOWER:
+        if not walk.ran and len(walk.met) == len(watches) and walk.setback and walk.setback.why is Why.SLOWER:
             division.failure = walk.setback  # Looking at each block would slow the host's further steps down.
         if walk.failure:
             division.failure = walk.failure
