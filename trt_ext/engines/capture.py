@@ -7,6 +7,7 @@ cache, when a user presses Save or Apply settings.
 from __future__ import annotations
 
 import ctypes
+import gc
 import logging
 import threading
 from collections.abc import Callable, Iterator
@@ -46,7 +47,7 @@ class Pool:
     def capture(self, work: Callable[[], object]) -> torch.cuda.CUDAGraph:
         """Raises `BrokenCapture`, or whatever `work` raises by its own fault."""
         graph = torch.cuda.CUDAGraph()
-        with _other_threads_waiting(), torch.cuda.stream(self._stream):
+        with _other_threads_waiting(), _no_garbage_collection(), torch.cuda.stream(self._stream):
             _free_cublas_memory_outside_pools()
             graph.capture_begin(self._id, capture_error_mode="thread_local")
             try:
@@ -83,6 +84,18 @@ def _free_cublas_memory_outside_pools() -> None:
     """
     if torch.cuda.get_allocator_backend() != "native":
         torch._C._cuda_clearCublasWorkspaces()
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """It could destroy anybody's old CUDA graph, which is not allowed during a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextmanager

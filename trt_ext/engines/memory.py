@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 import torch
 
-from ..runtime.gpu import free_memory
+from ..runtime.gpu import free_memory, trim_graph_memory
 from .binding import ALIGNMENT
 from .capture import BrokenCapture, Pool
 from .program import Sizes
@@ -109,6 +109,7 @@ class Workspace:
                 self.pool_users.pop().drop_graph()
             self.release()
             torch.cuda.empty_cache()
+            trim_graph_memory(self.device.index or 0)
 
 
 @functools.cache

@@ -51,6 +51,13 @@ def gpu(index: int = 0) -> Gpu | None:
     return gpus()[index] if index < len(gpus()) else None
 
 
+def trim_graph_memory(index: int) -> None:
+    """Under cudaMallocAsync the driver keeps what CUDA graphs have allocated, even once they are gone."""
+    cuda, device = driver(), ctypes.c_int()
+    cuda.cuDeviceGet(ctypes.byref(device), index)
+    cuda.cuDeviceGraphMemTrim(device)
+
+
 def driver_error() -> str:
     """Why gpus() is empty, in the loader's or the driver's own words."""
     try:
