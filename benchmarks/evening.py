@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 
 from PIL import Image
 
-from .webui import ask, first_picture, hires_job, job_for, runners
+from .webui import ask, failure, first_picture, hires_job, job_for, runners
 
 T = TypeVar("T")
 
@@ -91,7 +91,8 @@ def play(url: str, evening: list[dict[str, Any]], on: bool) -> dict[str, Any]:
         building = any(spent[build] != spent_before.get(build, 0) for build in spent)
         spent_before, ran = spent, runners(answers[-1])
         pictures.append({"job": job, "seconds": seconds, "ran": ran, "building": building})
-        print(f"{number:2} {seconds:7.2f} s", *["during a build"] * building, *ran, sep=" | ", flush=True)
+        notes = "during a build" * building, *ran, failure(url, answers[-1])
+        print(f"{number:2} {seconds:7.2f} s", *filter(None, notes), sep=" | ", flush=True)
     # Decoding waits until now, since any pause between the pictures would be a gift to the builds.
     for picture, answer in zip(pictures, answers, strict=True):
         picture["pixels"] = first_picture(answer).resize((12, 12), Image.Resampling.NEAREST).tobytes().hex()

@@ -52,6 +52,11 @@ def runners(answer: dict[str, Any]) -> list[str]:
     return [part for part in json.loads(answer["info"])["infotexts"][0].split(", ") if " runner: " in part]
 
 
+def failure(url: str, answer: dict[str, Any]) -> str:
+    """What the extension says of the latest picture, if an engine failed in it."""
+    return ask(f"{url}/tensorrt/v1/status")["detail"] if any("(failed)" in part for part in runners(answer)) else ""
+
+
 def first_picture(answer: dict[str, Any]) -> Image.Image:
     return Image.open(io.BytesIO(base64.b64decode(answer["images"][0]))).convert("RGB")
 
@@ -78,18 +83,24 @@ def measure(args: argparse.Namespace, job: dict[str, Any], on: bool, taken: int)
         ask(f"{url}/sdapi/v1/txt2img", job)
         while is_building(url):
             time.sleep(0.5)
-    seconds = []
+    seconds, ran = [], list[str]()
     with subprocess.Popen([*_USED_MIB, "--loop-ms=20"], stdout=subprocess.PIPE) as watcher:
         try:
             for _ in range(args.pictures):
                 started = time.perf_counter()
                 answer = ask(f"{url}/sdapi/v1/txt2img", job)
                 seconds.append(round(time.perf_counter() - started, 3))
+                ran += filter(None, [*runners(answer), failure(url, answer)])
         finally:
             watcher.terminate()
         peak = max(map(int, watcher.communicate()[0].split())) - taken
     pixels = np.asarray(first_picture(answer), dtype=float)
-    return {"seconds": statistics.median(seconds), "all": seconds, "peak_mib": peak, "ran": runners(answer)}, pixels
+    return {
+        "seconds": statistics.median(seconds),
+        "all": seconds,
+        "peak_mib": peak,
+        "ran": list(dict.fromkeys(ran)),
+    }, pixels
 
 
 def main() -> None:
