@@ -108,12 +108,12 @@ class LoadedEngine:
         """The caller has checked the shapes against the slice's ranges. `weights` may hold more than it reads."""
         with self._lock:
             program, sessions = self.slice(key), self._slices[key][1]
-            latest = next(reversed(sessions), None)
-            is_latest = as_graph and latest == _key(program, _shapes(inputs), kernels)
+            shapes, latest = _shapes(inputs), next(reversed(sessions), None)
+            is_latest = as_graph and latest == _key(program, shapes, kernels)
             if not (outputs := is_latest and sessions[latest].replay(inputs, weights)):
                 with section("infer"):
                     self._check_weights(key, program, weights)
-                    session = self._session(program, _shapes(inputs), kernels, sessions, _KEPT_SHAPES_OF_SLICES)
+                    session = self._session(program, shapes, kernels, sessions, _KEPT_SHAPES_OF_SLICES)
                     outputs = session.run(inputs, weights, as_graph)
         (result,) = outputs.values()
         return result

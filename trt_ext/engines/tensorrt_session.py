@@ -70,7 +70,7 @@ class TensorRtSession:
             if self._graph is None or has_moved:
                 # Memory that moves at each call, as it does in a full card, would need a new graph for each replay.
                 is_worth_a_graph = as_graph and not (has_moved and self._had_moved)
-                with workspace.own_stream():  # TensorRT would wait for the GPU on the default stream
+                with workspace.own_stream():
                     self._launch(block, weights, is_worth_a_graph)
             elif self._schedule.is_displaced:
                 with workspace.own_stream():

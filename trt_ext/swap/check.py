@@ -24,6 +24,13 @@ from .trial import Trial, expiry
 from .verdicts import Verdict
 
 
+class Race(NamedTuple):
+    """How a part or a block has fared against PyTorch."""
+
+    loss: Reason | None = None
+    until: float = math.inf  # It holds until then.
+
+
 @dataclass
 class Comparisons:
     """Those that were made since the start. A pass on the disk is from another day, and is never believed."""
@@ -33,7 +40,7 @@ class Comparisons:
     precise: set[object] = field(default_factory=set)  # the weights that needed precise kernels
     # Losses to PyTorch, and times from a nearly full card, each with the time until which it holds.
     fleeting: dict[object, tuple[Speed, float]] = field(default_factory=dict)
-    part_races: dict[object, tuple[Reason | None, float]] = field(default_factory=dict)  # likewise, None for a win
+    part_races: dict[object, Race] = field(default_factory=dict)
     trials: defaultdict[object, Trial] = field(default_factory=lambda: defaultdict(Trial))
     count: int = 0
 
@@ -41,13 +48,17 @@ class Comparisons:
         """Whether these weights have, at any size."""
         return any(failing == weights for _, failing in self.failed)
 
-    def note_race(self, key: object, name: str, times: tuple[float, float], device: torch.device) -> Reason | None:
-        """For a part or a block, with the engine's time and PyTorch's. Returns the reason where it has lost."""
+    def standing_race(self, key: object, now: float) -> Race | None:
+        known = self.part_races.get(key)
+        return known if known and now < known.until else None
+
+    def note_race(self, key: object, name: str, times: tuple[float, float], device: torch.device) -> Race:
+        """For a part or a block, with the engine's time and PyTorch's."""
         engine_ms, pytorch_ms = times
         detail = f"Its {name} takes {pytorch_ms:.2f} ms against {engine_ms:.2f} ms."
         loss = Reason(Why.SLOWER, detail) if engine_ms >= pytorch_ms else None
-        self.part_races[key] = loss, expiry() if loss or memory.may_spill(device) else math.inf
-        return loss
+        self.part_races[key] = Race(loss, expiry() if loss or memory.may_spill(device) else math.inf)
+        return self.part_races[key]
 
 
 class Speed(NamedTuple):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -21,7 +20,7 @@ from ..engines.torch_kernels import KernelOptions
 from ..errors import ProfileError
 from ..models.parts import Operands, Part
 from .call import SAMPLE, Call, Inputs
-from .check import Comparisons
+from .check import Comparisons, Race
 from .comparison import compare, race_in_a_row
 from .network import Network
 from .reasons import Reason, Refused, Why, unusable
@@ -121,23 +120,21 @@ class PartRunner(NamedTuple):
         sized = common, form, given.operands.size, *(value.shape for value in inputs.values())
         weighted = common, part.key, self.checkpoint
         raced = sized, copies, as_graph, self.kernels
-        loss, until = self.done.part_races.get(raced, (None, 0.0))
-        is_timed, result = time.monotonic() < until, None
         if failure := self.done.failed.get((sized, weighted)):
             raise Refused(failure)
-        if not (is_timed and loss):
-            if sized not in self.done.passed:
-                self._require_cover(part, given.operands)
-            if not self.done.passed.issuperset((sized, weighted)) or self.done.have_failed(weighted):
-                result = self._compare(part, call, on_engine, (sized, weighted))
+        race, result = self.done.standing_race(raced, time.monotonic()), None
+        if race and race.loss:
+            return _Decision(self._grounds(network), race.loss, race.until), None
+        if sized not in self.done.passed:
+            self._require_cover(part, given.operands)
+        if not self.done.passed.issuperset((sized, weighted)) or self.done.have_failed(weighted):
+            result = self._compare(part, call, on_engine, (sized, weighted))
         chosen = way(self._is_precise(weighted))
-        if not is_timed and self.insists:
-            loss, until = None, math.inf
-        elif not is_timed:
+        if not (race or self.insists):
             with torch.no_grad():
                 times = race_in_a_row(lambda: (look(), self._on_engine(part, network, given.operands, chosen)), call)
-            self.done.note_race(raced, part.kind.name, times, self.device)
-            loss, until = self.done.part_races[raced]
+            race = self.done.note_race(raced, part.kind.name, times, self.device)
+        loss, until = race or Race()
         return _Decision(self._grounds(network), loss or chosen, until), result
 
     def _require_cover(self, part: Part, operands: Operands) -> None:

@@ -153,9 +153,10 @@ class Pass:
 
     def _call(self, attachment: _Attachment, forward: Callable[..., Any], arguments: Arguments) -> Any:
         translator, state, outcomes = attachment.translator, attachment.state, list[Outcome]()
+        repeated = None if state.options.waits else state.awaiting_build
         try:
-            if state.awaiting_build and not state.options.waits:
-                outcomes.append(state.awaiting_build)
+            if repeated:
+                outcomes.append(repeated)
                 return forward(*arguments.args, **arguments.kwargs)
             if torch.is_grad_enabled() and needs_gradients([*arguments, *translator.module.parameters()]):
                 outcomes.append(Outcome(unusable("gradients to compute").reason))
@@ -170,7 +171,8 @@ class Pass:
             for outcome in outcomes:
                 self.note(attachment.ledger, outcome)
             # An engine that is ordered now serves the next pass. Looking at the network until then only costs time.
-            if self._announce and len(outcomes) == 1 and _lacks_every_engine(outcomes[0], attachment.swap):
+            is_new = len(outcomes) == 1 and not repeated
+            if is_new and self._announce and _lacks_every_engine(outcomes[0], attachment.swap):
                 state.awaiting_build = outcomes[0]
             if translator.is_one_call_a_pass:
                 _release(attachment)

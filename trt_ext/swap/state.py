@@ -71,9 +71,8 @@ class PassState:
         if self._free_bytes is None:
             self._free_bytes = memory.free_bytes(call.device)
         pixels = call.shape.batch * call.shape.height * call.shape.width
-        return self._free_bytes - by_parts * _PARTS_BYTES_A_PIXEL * pixels < max(
-            _HOSTS_BYTES_A_PIXEL * pixels, _HOSTS_LEAST_BYTES
-        )
+        to_be_taken = _PARTS_BYTES_A_PIXEL * pixels if by_parts else 0
+        return self._free_bytes - to_be_taken < max(_HOSTS_BYTES_A_PIXEL * pixels, _HOSTS_LEAST_BYTES)
 
     def release(self) -> None:
         """Frees the copies of weights, and this thread's deep features."""

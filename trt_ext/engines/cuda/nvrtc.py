@@ -14,6 +14,7 @@ import torch
 
 from ...errors import RunError
 from ...runtime.gpu import driver
+from ..memory import current_stream
 
 _SOURCES = ("group_norm.cu", "windows.cu")  # They include no header, since torch brings NVRTC without any.
 _OUT_OF_MEMORY = 2  # a CUresult
@@ -25,7 +26,7 @@ class Module:
 
     def __init__(self, image: bytes, device: torch.device) -> None:
         self.processors = torch.cuda.get_device_properties(device).multi_processor_count
-        self._cuda, self._module, self._device = driver(), c_void_p(), device.index
+        self._cuda, self._module, self._device = driver(), c_void_p(), device
         with torch.cuda.device(device):
             torch.cuda.current_stream().query()  # It makes the device's context the current one of a new thread.
             status = self._cuda.cuModuleLoadData(byref(self._module), image)
@@ -36,7 +37,7 @@ class Module:
 
     def launch(self, name: str, grid: tuple[int, int], threads: int, argument: ctypes.Structure) -> None:
         """On torch's current stream."""
-        stream, sizes = c_void_p(torch._C._cuda_getCurrentRawStream(self._device)), (*grid, 1, threads, 1, 1, 0)
+        stream, sizes = c_void_p(current_stream(self._device)), (*grid, 1, threads, 1, 1, 0)
         arguments = byref(ctypes.pointer(argument))
         _require(self._cuda.cuLaunchKernel(self._function(name), *sizes, stream, arguments, None), "launch")
 

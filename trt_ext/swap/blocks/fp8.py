@@ -131,10 +131,8 @@ def _largest_of(tensor: Tensor) -> Tensor:
 
 def _beside(x: Tensor, stored: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """It crosses the bus in the type in which it is stored. Only a copy to the CPU must be waited for."""
-    placed, dtype = (
-        stored if stored.device == x.device else stored.to(x.device, non_blocking=x.is_cuda),
-        dtype or x.dtype,
-    )
+    dtype = dtype or x.dtype
+    placed = stored if stored.device == x.device else stored.to(x.device, non_blocking=x.is_cuda)
     return placed if placed.dtype == dtype else placed.to(dtype)
 
 

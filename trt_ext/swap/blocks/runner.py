@@ -140,14 +140,13 @@ class BlockWalk(Walk[BlockWatch]):
             return
         done, inputs = self._loan.done, block.inputs
         key = self._loan.entry, block.watch.kind, type(ops), way, size_class(sum(map(Tensor.numel, inputs)))
-        loss, until = done.part_races.get(key, (None, 0.0))
-        if time.monotonic() >= until:
+        if (race := done.standing_race(key, time.monotonic())) is None:
             copies = [x.clone() for x in inputs]
             call = replace(self._outline, forward=lambda _: block.on_host(copies))
             times = race_in_a_row(lambda: (block.watch.look(), block.on(ops)), call)
-            loss = done.note_race(key, block.watch.kind.name, times, self._device)
-        if loss:
-            raise Refused(loss)
+            race = done.note_race(key, block.watch.kind.name, times, self._device)
+        if race.loss:
+            raise Refused(race.loss)
 
 
 def _results(result: Any) -> Sequence[Tensor]:
