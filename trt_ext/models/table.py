@@ -24,7 +24,7 @@ from .unet.graph import deep_features_join, unet_graph
 from .unet.parts import parts_of
 
 # It is part of an engine's id. Raise it with a change of the graphs that should replace the engines that users have.
-REVISION = 3
+REVISION = 4
 
 
 class Axis(NamedTuple):

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ..architecture import Dit
 from . import rotations
 from .family import Block, Family, Layout, Ops, outputs_of
-from .pieces import HALVES, HEAD, Piece, gated_sum, head_norm, modulated_norm
+from .pieces import Piece, gated_sum, head_norm, modulated_norm
+from .rotations import HALVES, HEAD
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -20,7 +21,7 @@ def pieces(design: Dit) -> dict[str, Piece]:
     return {
         "modulate": modulated_norm(width, stream),
         "add": gated_sum(width, stream),
-        "rotate": head_norm(width, HALVES),
+        "rotate": head_norm(width, rotations.usual(design, HALVES)),
         "norm": head_norm(width, None),
     }
 
@@ -108,7 +109,7 @@ def _neo(
     rope_emb_L_1_1_D: Tensor,
     adaln_lora_B_T_3D: Tensor,
 ) -> Tensor:
-    tables = rotations.of_matrices(rope_emb_L_1_1_D, HALVES)
+    tables = rotations.of_matrices(rope_emb_L_1_1_D)
     return _compute(ops, _IN_NEO, x_B_T_H_W_D, crossattn_emb, emb_B_T_D, adaln_lora_B_T_3D, tables)
 
 
@@ -121,7 +122,7 @@ def _diffusers(
     image_rotary_emb: Any,
     attention_mask: Tensor | None,
 ) -> Tensor:
-    tables = rotations.of_cosines(image_rotary_emb, HALVES)
+    tables = rotations.of_cosines(image_rotary_emb)
     return _compute(
         ops, _IN_DIFFUSERS, hidden_states, encoder_hidden_states, embedded_timestep, temb, tables, attention_mask
     )

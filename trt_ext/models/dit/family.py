@@ -12,7 +12,8 @@ from ...errors import ModelError
 from ...graph.nodes import Graph
 from ..architecture import Dit
 from ..live import Aside, Live
-from .pieces import HEAD, Piece, graph_of, rounding, rounding_name
+from .pieces import Piece, graph_of, rounding, rounding_name
+from .rotations import HEAD
 
 if TYPE_CHECKING:
     from torch import Tensor

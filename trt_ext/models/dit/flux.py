@@ -11,7 +11,7 @@ from ...graph.nodes import Graph
 from ..architecture import Dit
 from . import rotations, two_streams
 from .family import Family, Layout, Ops, host_function
-from .pieces import NEIGHBOURS, Operand, Piece
+from .pieces import Operand, Piece
 from .two_streams import WEBUI_DOUBLE, WEBUI_SINGLE, Stream, block, clipped, single
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ def pieces(design: Dit) -> dict[str, Piece]:
         return g.op("Concat", attended, g.op("Gelu", nn.part(g, h, 1, start, hidden), approximate="tanh"), axis=1)
 
     joining = Piece(join, (Operand(width), Operand(start + hidden)), Operand(width + hidden))
-    return two_streams.pieces(width, start, start and start + hidden) | {"join": joining}
+    return two_streams.pieces(design, start, start and start + hidden) | {"join": joining}
 
 
 def _vectors(ops: Ops, path: str, embedding: Tensor, count: int) -> Sequence[Tensor]:
@@ -42,14 +42,14 @@ def _vectors(ops: Ops, path: str, embedding: Tensor, count: int) -> Sequence[Ten
 def _webui_double(ops: Ops, img: Tensor, txt: Tensor, vec: Tensor, pe: Tensor) -> tuple[Tensor, Tensor]:
     vectors, tables = (
         [_vectors(ops, path, vec, 6) for path in _WEBUI_MODULATIONS],
-        rotations.of_matrices(pe, NEIGHBOURS),
+        rotations.of_matrices(pe),
     )
     txt, img = two_streams.double(ops, WEBUI_DOUBLE, (txt, img), vectors, tables, lambda h: ops.gelu(h, "tanh"))
     return img, host_function(ops.block, "fp16_fix")(txt)
 
 
 def _webui_single(ops: Ops, x: Tensor, vec: Tensor, pe: Tensor) -> Tensor:
-    x = single(ops, WEBUI_SINGLE, x, _vectors(ops, "modulation.lin", vec, 3), rotations.of_matrices(pe, NEIGHBOURS))
+    x = single(ops, WEBUI_SINGLE, x, _vectors(ops, "modulation.lin", vec, 3), rotations.of_matrices(pe))
     return host_function(ops.block, "fp16_fix")(x)
 
 
@@ -64,7 +64,7 @@ def _webui_sizes(network: Any) -> tuple[int, int, int]:
 def _diffusers_double(
     ops: Ops, hidden_states: Tensor, encoder_hidden_states: Tensor, temb: Tensor, image_rotary_emb: Any
 ) -> tuple[Tensor, Tensor]:
-    inputs, tables = (encoder_hidden_states, hidden_states), rotations.of_cosines(image_rotary_emb, NEIGHBOURS)
+    inputs, tables = (encoder_hidden_states, hidden_states), rotations.of_cosines(image_rotary_emb)
     vectors = [_vectors(ops, path, temb, 6) for path in _DIFFUSERS_MODULATIONS]
     text, image = two_streams.double(ops, _DIFFUSERS_DOUBLE, inputs, vectors, tables, lambda h: ops.gelu(h, "tanh"))
     return clipped(text), image
@@ -76,7 +76,7 @@ def _diffusers_single(
     batch, length, width = encoder_hidden_states.shape
     x = hidden_states.new_empty(batch, length + hidden_states.shape[1], width)
     x[:, :length], x[:, length:] = encoder_hidden_states, hidden_states
-    tables = rotations.of_cosines(image_rotary_emb, NEIGHBOURS)
+    tables = rotations.of_cosines(image_rotary_emb)
     x = clipped(single(ops, _DIFFUSERS_SINGLE, x, _vectors(ops, "norm.linear", temb, 3), tables))
     return x[:, :length], x[:, length:]
 

@@ -12,7 +12,7 @@ from ...graph.nodes import Graph
 from ..architecture import Dit
 from . import rotations, two_streams
 from .family import Family, Layout, Ops, host_function
-from .pieces import NEIGHBOURS, Operand, Piece
+from .pieces import Operand, Piece
 from .two_streams import WEBUI_DOUBLE, WEBUI_SINGLE, Stream, block, clipped, double, single
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ def pieces(design: Dit) -> dict[str, Piece]:
     def join(g: Graph, attended: str, h: str) -> str:
         return g.op("Concat", attended, swiglu(g, h, 3 * width), axis=1)
 
-    return two_streams.pieces(width, 0 if design.is_diffusers else 3 * width, fused) | {
+    return two_streams.pieces(design, 0 if design.is_diffusers else 3 * width, fused) | {
         "swiglu": Piece(swiglu, (Operand(2 * hidden),), Operand(hidden)),
         "join": Piece(join, (Operand(width), Operand(fused)), Operand(width + hidden)),
     }
@@ -44,13 +44,13 @@ def _of_neo(*modulations: Any) -> list[Tensor]:
 
 
 def _neo_double(ops: Ops, img: Tensor, txt: Tensor, vec: Any, pe: Tensor) -> tuple[Tensor, Tensor]:
-    vectors, tables = [_of_neo(*vec[1]), _of_neo(*vec[0])], rotations.of_matrices(pe, NEIGHBOURS)
+    vectors, tables = [_of_neo(*vec[1]), _of_neo(*vec[0])], rotations.of_matrices(pe)
     txt, img = double(ops, WEBUI_DOUBLE, (txt, img), vectors, tables, partial(ops.piece, "swiglu"))
     return img, host_function(ops.block, "fp16_fix")(txt)
 
 
 def _neo_single(ops: Ops, x: Tensor, vec: Any, pe: Tensor) -> Tensor:
-    x = single(ops, WEBUI_SINGLE, x, _of_neo(vec), rotations.of_matrices(pe, NEIGHBOURS))
+    x = single(ops, WEBUI_SINGLE, x, _of_neo(vec), rotations.of_matrices(pe))
     return host_function(ops.block, "fp16_fix")(x)
 
 
@@ -73,14 +73,14 @@ def _diffusers_double(
     temb_mod_txt: Tensor,
     image_rotary_emb: Any,
 ) -> tuple[Tensor, Tensor]:
-    inputs, tables = (encoder_hidden_states, hidden_states), rotations.of_cosines(image_rotary_emb, NEIGHBOURS)
+    inputs, tables = (encoder_hidden_states, hidden_states), rotations.of_cosines(image_rotary_emb)
     vectors = [_of_diffusers(each, 6) for each in (temb_mod_txt, temb_mod_img)]
     text, image = double(ops, _DIFFUSERS_DOUBLE, inputs, vectors, tables, partial(ops.piece, "swiglu"))
     return clipped(text), image
 
 
 def _diffusers_single(ops: Ops, hidden_states: Tensor, temb_mod: Tensor, image_rotary_emb: Any) -> Tensor:
-    tables = rotations.of_cosines(image_rotary_emb, NEIGHBOURS)
+    tables = rotations.of_cosines(image_rotary_emb)
     return clipped(single(ops, _DIFFUSERS_SINGLE, hidden_states, _of_diffusers(temb_mod, 3), tables))
 
 

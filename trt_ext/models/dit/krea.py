@@ -10,7 +10,8 @@ from ...graph.nodes import Graph
 from ..architecture import Dit
 from . import rotations
 from .family import Block, Family, Layout, Ops, outputs_of
-from .pieces import EPSILON, HEAD, NEIGHBOURS, Operand, Piece, gated_sum, head_norm, rms_norm, swiglu, vector
+from .pieces import EPSILON, Operand, Piece, gated_sum, head_norm, rms_norm, swiglu, vector
+from .rotations import HEAD
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -25,7 +26,7 @@ def pieces(design: Dit) -> dict[str, Piece]:
 
     return {
         "modulate": Piece(modulate, (tokens, vector(width, "float32"), vector(width), EPSILON), tokens),
-        "rotate": head_norm(width, NEIGHBOURS),
+        "rotate": head_norm(width, rotations.usual(design)),
         "gate": Piece(lambda g, x, gate: g.op("Mul", x, g.op("Sigmoid", gate)), (tokens, tokens), tokens),
         "swiglu": swiglu(design.hidden),
         "add": gated_sum(width),
@@ -77,14 +78,14 @@ _IN_DIFFUSERS = _Paths(
 
 
 def _neo(ops: Ops, x: Tensor, vec: Tensor, freqs: Tensor) -> Tensor:
-    return _compute(ops, _IN_NEO, x, ops.block.mod(vec), rotations.of_matrices(freqs, NEIGHBOURS), None)
+    return _compute(ops, _IN_NEO, x, ops.block.mod(vec), rotations.of_matrices(freqs), None)
 
 
 def _diffusers(
     ops: Ops, hidden_states: Tensor, temb: Tensor, image_rotary_emb: Any, attention_mask: Tensor | None
 ) -> Tensor:
     vectors = (temb + ops.block.scale_shift_table.flatten()).chunk(6, dim=2)
-    tables = rotations.of_cosines(image_rotary_emb, NEIGHBOURS)
+    tables = rotations.of_cosines(image_rotary_emb)
     return _compute(ops, _IN_DIFFUSERS, hidden_states, vectors, tables, attention_mask)
 
 

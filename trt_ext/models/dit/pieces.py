@@ -10,10 +10,9 @@ import numpy as np
 from ...graph import layers as nn
 from ...graph.nodes import RUN, Dim, Graph
 from ..unet import fp8
+from .rotations import HEAD, Rotation
 
-HEAD = 128  # channels
 LAYER_NORM_EPSILON = 1e-6
-NEIGHBOURS, HALVES = 1, HEAD // 2  # Channel i is rotated together with channel i ^ this.
 FP8_LARGEST = 448.0
 
 
@@ -79,22 +78,22 @@ def swiglu(hidden: int) -> Piece:
     return Piece(lambda g, a, b: g.op("Mul", nn.silu(g, a), b), (Operand(hidden),) * 2, Operand(hidden))
 
 
-def head_norm(width: int, partner: int | None, source: int | None = None, start: int = 0) -> Piece:
+def head_norm(width: int, rotation: Rotation | None, source: int | None = None, start: int = 0) -> Piece:
     """h, gain, epsilon -> an RMS norm of each head. They begin at channel `start` of h, which has `source`.
 
-    With a `partner` it then rotates them, and also takes the two tables of `rotations.py`.
+    With a `rotation` it then rotates them, and also takes its tables.
     """
 
     def write(g: Graph, h: str, gain: str, epsilon: str, *tables: str) -> str:
         h = g.op("Reshape", nn.part(g, h, 1, start, width) if source else h, g.ints(0, width // HEAD, HEAD))
         h = g.op("Mul", rms_norm(g, h, epsilon), gain)
-        if partner:  # A Gather takes 0.14 ms of a Flux block on an H100, where slicing and joining takes 0.37.
-            own, other = (g.op("Unsqueeze", table, g.ints(1)) for table in tables)
-            partners = g.op("Gather", h, g.ints(*(index ^ partner for index in range(HEAD))), axis=2)
+        if rotation:  # A Gather takes 0.14 ms of a Flux block on an H100, where slicing and joining takes 0.37.
+            own, other = (g.op("Unsqueeze", table, g.ints(1)) for table in rotation.factors(g, *tables))
+            partners = g.op("Gather", h, g.ints(*(index ^ rotation.partner for index in range(HEAD))), axis=2)
             h = g.op("Add", g.op("Mul", h, own), g.op("Mul", partners, other))
         return g.op("Reshape", h, g.ints(0, width))
 
-    tables = (Operand(HEAD, "float32"),) * 2 if partner else ()
+    tables = [Operand(channels, "float32") for channels in rotation.channels] if rotation else []
     return Piece(write, (Operand(source or width), vector(HEAD), EPSILON, *tables), Operand(width))
 
 

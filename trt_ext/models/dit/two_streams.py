@@ -8,8 +8,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ..architecture import Dit
+from . import rotations
 from .family import Block, Ops
-from .pieces import HEAD, NEIGHBOURS, Piece, gated_sum, head_norm, modulated_norm
+from .pieces import Piece, gated_sum, head_norm, modulated_norm
+from .rotations import HEAD
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -22,12 +25,13 @@ _SETTINGS: dict[str, dict[str, Any]] = {
 }
 
 
-def pieces(width: int, in_double: int, in_single: int) -> dict[str, Piece]:
+def pieces(design: Dit, in_double: int, in_single: int) -> dict[str, Piece]:
     """All but the MLP's. The last two are the channels of a block's one product that begins with Q, K and V, or 0."""
+    width, rotation = design.width, rotations.usual(design)
     made = {"modulate": modulated_norm(width), "add": gated_sum(width)}
     for block, source in {"double": in_double, "single": in_single}.items():
-        made[f"{block} q"] = head_norm(width, NEIGHBOURS, source)
-        made[f"{block} k"] = head_norm(width, NEIGHBOURS, source, source and width)
+        made[f"{block} q"] = head_norm(width, rotation, source)
+        made[f"{block} k"] = head_norm(width, rotation, source, source and width)
     return made
 
 

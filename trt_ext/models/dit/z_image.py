@@ -10,7 +10,8 @@ from ...graph.nodes import Graph
 from ..architecture import Dit
 from . import rotations
 from .family import Block, Family, Layout, Ops, host_function, outputs_of
-from .pieces import EPSILON, HEAD, NEIGHBOURS, Operand, Piece, head_norm, rms_norm, swiglu, vector
+from .pieces import EPSILON, Operand, Piece, head_norm, rms_norm, swiglu, vector
+from .rotations import HEAD
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -25,6 +26,7 @@ def pieces(design: Dit) -> dict[str, Piece]:
     """A norm's factor is its gain, times the scale or the gate of the modulation."""
     width, hidden = design.width, design.hidden
     tokens, factor, source = Operand(width), vector(width, "float32"), None if design.is_diffusers else 3 * width
+    rotation = rotations.COMPLEX if design.is_diffusers else rotations.usual(design)
 
     def norm(g: Graph, x: str, factor: str, epsilon: str) -> str:
         return g.op("Mul", rms_norm(g, x, epsilon), factor)
@@ -33,8 +35,8 @@ def pieces(design: Dit) -> dict[str, Piece]:
         "norm": Piece(norm, (tokens, factor, EPSILON), tokens),
         "add": Piece(lambda g, x, *more: g.op("Add", x, norm(g, *more)), (tokens, tokens, factor, EPSILON), tokens),
         "swiglu": swiglu(hidden),
-        "q": head_norm(width, NEIGHBOURS, source),
-        "k": head_norm(width, NEIGHBOURS, source, width),
+        "q": head_norm(width, rotation, source),
+        "k": head_norm(width, rotation, source, width),
     }
 
 
@@ -79,7 +81,7 @@ _IN_DIFFUSERS = _Attention(
 
 
 def _neo(ops: Ops, x: Tensor, freqs_cis: Tensor, adaln_input: Tensor | None) -> Tensor:
-    tables = rotations.of_matrices(freqs_cis, NEIGHBOURS)
+    tables = rotations.of_matrices(freqs_cis)
     return _compute(ops, _IN_NEO, x, tables, adaln_input, finite=host_function(ops.block, "clamp_fp16"))
 
 

@@ -12,7 +12,8 @@ from torch.nn import Module, Parameter, functional
 
 from ...engines.loaded import LoadedEngine
 from ...engines.torch_kernels import HostAttention, by_head
-from ...models.dit.pieces import HEAD, Operand, Piece
+from ...models.dit.pieces import Operand, Piece
+from ...models.dit.rotations import HEAD
 from ..reasons import unusable
 from ..watch import Rules
 
