@@ -88,7 +88,7 @@ class Workspace:
 
     def block(self, size: int) -> torch.Tensor:
         """At least `size` bytes. What an earlier call left in them is void."""
-        if self._block is None or len(self._block) < size:
+        if self._block is None or self._block.numel() < size:
             self.release()
             self._block = allocate(max(size, ALIGNMENT), self.device)
             self._owner = torch.cuda.current_stream(self.device)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -32,18 +33,23 @@ def launches(program: Program, name: str, operands: Sequence[Tensor], out: Tenso
         spans = (slice(start, start + most) for start in range(0, length, most))
         parts = (([each[:, span] if each.shape[1] > 1 else each for each in operands], out[:, span]) for span in spans)
         return [launch for part in parts for launch in launches(program, name, *part)]
-    made = []
-    for row in range(rows):
-        tensors = {name: out[row] if rows > 1 else out}
-        for index, operand in enumerate(operands):
-            own = operand[row] if operand.shape[0] > 1 else operand
-            tensors[f"{name}.{index}"] = own if _is_readable(own) else own.clone(memory_format=torch.contiguous_format)
-        made.append(Launch(length, tensors))
-    return made if length else []
+    if rows == 1 and length:
+        return [_launch(name, length, operands, out)]
+    by_row = (([each[row] if each.shape[0] > 1 else each for each in operands], out[row]) for row in range(rows))
+    return [_launch(name, length, *each) for each in by_row if length]
 
 
-def _is_readable(tensor: Tensor) -> bool:
-    return tensor.is_contiguous() and tensor.data_ptr() % ALIGNMENT == 0
+def _launch(name: str, length: int, operands: Sequence[Tensor], out: Tensor) -> Launch:
+    tensors = {name: out}
+    for own, operand in zip(_operand_names(name, len(operands)), operands, strict=True):
+        is_readable = operand.is_contiguous() and not operand.data_ptr() % ALIGNMENT
+        tensors[own] = operand if is_readable else operand.clone(memory_format=torch.contiguous_format)
+    return Launch(length, tensors)
+
+
+@cache
+def _operand_names(name: str, count: int) -> list[str]:
+    return [f"{name}.{index}" for index in range(count)]
 
 
 class Lanes:
@@ -58,11 +64,13 @@ class Lanes:
         self._lanes: list[Pieces] = []
         self._by_length: defaultdict[int, dict[int, Pieces]] = defaultdict(dict)  # by piece; the longest unused first
         self._in_use: set[tuple[int, int]] = set()
+        self._scratch_bytes: dict[tuple[int, int], int] = {}  # of each piece and length that a context is set to
 
     def run(self, step: Step, launch: Launch) -> None:
         lane, tensors = self._lane(step.piece, launch.length), launch.tensors
-        inputs = {own: tuple(tensors[name].shape)[-2:] for own, name in step.names.items() if own.startswith("input")}
-        size = lane.reshape(step, inputs).scratch_bytes
+        if (size := self._scratch_bytes.get(key := (step.piece, launch.length))) is None:
+            inputs = {own: tuple(tensors[name].shape[-2:]) for own, name in step.names.items() if "input" in own}
+            size = self._scratch_bytes[key] = lane.reshape(step, inputs).scratch_bytes
         lane.use_scratch(step.piece, self._scratch(size).data_ptr(), size)
         lane.run(step, lambda name: tensors[name].data_ptr())
 
@@ -78,7 +86,8 @@ class Lanes:
     def _for_a_new_length(self, piece: int) -> Pieces:
         own = self._by_length[piece]
         if own and (len(own) == _MOST_LANES or (piece, next(iter(own))) not in self._in_use):
-            lane = own.pop(next(iter(own)))
+            lane = own.pop(former := next(iter(own)))
+            self._scratch_bytes.pop((piece, former), None)
         else:
             self._lanes += [self._new_lane()] if len(own) == len(self._lanes) else []
             lane = self._lanes[len(own)]
