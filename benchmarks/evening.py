@@ -1,8 +1,12 @@
 """A first evening: 40 seeded SDXL pictures of changing size, batch, prompt and LoRAs, in a WebUI that has just started.
 
-usage: python -m benchmarks.evening {on,off} RESULT.json CHECKPOINT LORA LORA [LORA ...] [--url URL]
-Start the WebUI anew for each run, with --api and with TRT_EXT_CACHE naming an empty folder. No picture waits for a
-build, and the first includes whatever the host still has to load. `benchmarks.evening_report` compares two runs.
+usage: python -m benchmarks.evening FOLDER CHECKPOINT LORA LORA [LORA ...] [--on URL] [--off URL] [--pid PID]
+It writes on.json for the WebUI that runs with the extension on, and off.json for the other, which
+`benchmarks.evening_report` compares. Start each anew, with --api and with TRT_EXT_CACHE naming an empty folder. No
+picture waits for a build, and the first includes whatever the host still has to load.
+
+Where the card has room for both, give both. They then take turns, so that a change in the machine's speed meets both
+alike. PID is the process of the one with the extension on: during the other's turn it is paused, with its builds.
 It changes the WebUI's settings: FP8, step caching and live previews go off, and builds to the background.
 """
 
@@ -12,14 +16,16 @@ import argparse
 import json
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from itertools import combinations, cycle, islice
 from pathlib import Path
 from typing import Any, TypeVar
 
+import psutil
 from PIL import Image
 
-from .webui import ask, failure, first_picture, hires_job, job_for, runners
+from .webui import ask, failure, first_picture, hires_job, job_for, require_files, runners
 
 T = TypeVar("T")
 
@@ -55,15 +61,9 @@ def jobs(checkpoint: str, loras: Sequence[str], scale: float = 1, steps: int = 2
 
 
 def require_fresh_host(url: str, checkpoint: str, loras: Sequence[str]) -> None:
-    """A WebUI passes over a checkpoint or a LoRA that it does not have, and makes the picture without."""
     if ask(f"{url}/sdapi/v1/progress?skip_current_image=true")["state"]["job_timestamp"] != "0":
         raise SystemExit("The WebUI has run a job already, so it is warm. Start it anew.")
-    for kind, route, key, names in (
-        ("checkpoint", "sd-models", "model_name", [checkpoint]),
-        ("LoRA", "loras", "name", loras),
-    ):
-        if missing := set(names) - {each[key] for each in ask(f"{url}/sdapi/v1/{route}")}:
-            raise SystemExit(f"The WebUI has no {kind} {min(missing)}. Give the file's name without its extension.")
+    require_files(url, checkpoint, loras)
 
 
 def require_empty_cache(url: str) -> None:
@@ -72,51 +72,83 @@ def require_empty_cache(url: str) -> None:
         raise SystemExit(f"{cache['folder']} is not empty. Start the WebUI with TRT_EXT_CACHE naming an empty folder.")
 
 
-def play(url: str, evening: list[dict[str, Any]], on: bool) -> dict[str, Any]:
-    started = time.perf_counter()
-    require_empty_cache(url)
-    # That request makes the extension import its modules, which the first picture would otherwise have paid for.
-    start_up = time.perf_counter() - started if on else 0
-    # For SDXL's live previews Forge downloads a model within the first picture, and fails the job if it cannot.
-    ask(f"{url}/sdapi/v1/options", SETTINGS | {"trt_ext_enabled": on, "live_previews_enable": False})
-    pictures, answers, builds = [], [], []
-    spent_before: dict[int, float] = {}
-    for number, job in enumerate(evening, start=1):
+class Evening:
+    """That of one WebUI."""
+
+    def __init__(self, url: str, on: bool) -> None:
         started = time.perf_counter()
-        answers.append(ask(f"{url}/sdapi/v1/txt2img", job))
-        seconds = round(time.perf_counter() - started + (start_up if number == 1 else 0), 3)
+        require_empty_cache(url)
+        # That request makes the extension import its modules, which the first picture would otherwise have paid for.
+        self._start_up = time.perf_counter() - started if on else 0
+        # For SDXL's live previews Forge downloads a model within the first picture, and fails the job if it cannot.
+        ask(f"{url}/sdapi/v1/options", SETTINGS | {"trt_ext_enabled": on, "live_previews_enable": False})
+        self._url, self.on = url, on
+        self._pictures, self._answers, self._builds = list[dict[str, Any]](), list[Any](), list[Any]()
+
+    def make(self, job: dict[str, Any]) -> None:
+        url, started = self._url, time.perf_counter()
+        answer = ask(f"{url}/sdapi/v1/txt2img", job)
+        seconds = round(time.perf_counter() - started + (0 if self._pictures else self._start_up), 3)
         # A build's seconds grow only while it runs, so they also show one that began and ended within the picture.
-        builds = ask(f"{url}/tensorrt/v1/builds")["builds"]
-        spent = {build["id"]: build["seconds"] for build in builds}
-        building = any(spent[build] != spent_before.get(build, 0) for build in spent)
-        spent_before, ran = spent, runners(answers[-1])
-        pictures.append({"job": job, "seconds": seconds, "ran": ran, "building": building})
-        notes = "during a build" * building, *ran, failure(url, answers[-1])
-        print(f"{number:2} {seconds:7.2f} s", *filter(None, notes), sep=" | ", flush=True)
-    # Decoding waits until now, since any pause between the pictures would be a gift to the builds.
-    for picture, answer in zip(pictures, answers, strict=True):
-        picture["pixels"] = first_picture(answer).resize((12, 12), Image.Resampling.NEAREST).tobytes().hex()
-    return {"on": on, "builds": builds, "pictures": pictures}
+        before = {build["id"]: build["seconds"] for build in self._builds}
+        self._builds = ask(f"{url}/tensorrt/v1/builds")["builds"]
+        building = any(build["seconds"] != before.get(build["id"], 0) for build in self._builds)
+        self._answers.append(answer)
+        self._pictures.append({"job": job, "seconds": seconds, "ran": runners(answer), "building": building})
+        notes = "during a build" * building, *runners(answer), failure(url, answer)
+        print(f"{len(self._pictures):2} {seconds:7.2f} s", *filter(None, notes), sep=" | ", flush=True)
+
+    def result(self) -> dict[str, Any]:
+        """Decoding waits until now, since any pause between the pictures would be a gift to the builds."""
+        for picture, answer in zip(self._pictures, self._answers, strict=True):
+            picture["pixels"] = first_picture(answer).resize((12, 12), Image.Resampling.NEAREST).tobytes().hex()
+        return {"on": self.on, "builds": self._builds, "pictures": self._pictures}
+
+
+@contextmanager
+def paused(pid: int) -> Iterator[None]:
+    """With all that it has started."""
+
+    def signal(send: Callable[[], None]) -> None:
+        with suppress(psutil.NoSuchProcess):  # A build's helper has just ended.
+            send()
+
+    parent = psutil.Process(pid)
+    with ExitStack() as resuming:
+        for process in (parent, *parent.children(recursive=True)):
+            resuming.callback(signal, process.resume)
+            signal(process.suspend)
+        yield
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("extension", choices=("on", "off"))
-    parser.add_argument("result", type=Path)
+    parser.add_argument("folder", type=Path)
     parser.add_argument("checkpoint")
     parser.add_argument("loras", nargs="+")
-    parser.add_argument("--url", default="http://127.0.0.1:7860")
+    parser.add_argument("--on", metavar="URL")
+    parser.add_argument("--off", metavar="URL")
+    parser.add_argument("--pid", type=int)
     parser.add_argument("--pictures", type=int, default=PICTURES, help="stop after so many")
     parser.add_argument("--scale", type=float, default=1, help="multiplies each picture's sides")
     parser.add_argument("--steps", type=int, default=20, help="a hires pass has half as many")
     args = parser.parse_args()
     if not (1 <= args.pictures <= PICTURES and args.steps >= 2 and args.scale >= 0.08):
         parser.error(f"give 1 to {PICTURES} pictures, at least 2 steps, and a scale of at least 0.08")
-    if not args.result.parent.is_dir():
-        parser.error(f"there is no folder {args.result.parent}")
-    evening = jobs(args.checkpoint, args.loras, args.scale, args.steps)[: args.pictures]
-    require_fresh_host(args.url, args.checkpoint, args.loras)
-    args.result.write_text(json.dumps(play(args.url, evening, args.extension == "on")) + "\n")
+    if not args.folder.is_dir():
+        parser.error(f"there is no folder {args.folder}")
+    urls = {name: url for name in ("on", "off") if (url := getattr(args, name))}
+    if not urls or (len(urls) == 2) != (args.pid is not None):
+        parser.error("give --on or --off, or both with --pid")
+    for url in urls.values():
+        require_fresh_host(url, args.checkpoint, args.loras)
+    evenings = {name: Evening(url, name == "on") for name, url in urls.items()}
+    for job in jobs(args.checkpoint, args.loras, args.scale, args.steps)[: args.pictures]:
+        for evening in evenings.values():
+            with paused(args.pid) if args.pid and not evening.on else nullcontext():
+                evening.make(job)
+    for name, evening in evenings.items():
+        (args.folder / f"{name}.json").write_text(json.dumps(evening.result()) + "\n")
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ import statistics
 import subprocess
 import time
 import urllib.request
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from urllib.error import HTTPError, URLError
@@ -32,6 +33,16 @@ def ask(url: str, body: dict[str, Any] | None = None) -> Any:
     except URLError as error:
         said = error.read().decode() if isinstance(error, HTTPError) else error.reason
         raise SystemExit(f"{url}: {said}\nSee the WebUI's console. It needs --api and the extension.") from None
+
+
+def require_files(url: str, checkpoint: str, loras: Sequence[str] = ()) -> None:
+    """A WebUI passes over a checkpoint or a LoRA that it does not have, and makes the picture without."""
+    for kind, route, key, names in (
+        ("checkpoint", "sd-models", "model_name", [checkpoint]),
+        ("LoRA", "loras", "name", loras),
+    ):
+        if missing := set(names) - {each[key] for each in ask(f"{url}/sdapi/v1/{route}")}:
+            raise SystemExit(f"The WebUI has no {kind} {min(missing)}. Give the file's name without its extension.")
 
 
 def job_for(checkpoint: str, width: int, height: int, steps: int) -> dict[str, Any]:
@@ -116,6 +127,7 @@ def main() -> None:
     parser.add_argument("--leave-gib", type=float, help="take all of the card's memory but this")
     parser.add_argument("--job", type=Path, help="more keys for the request, such as an extension's arguments")
     args = parser.parse_args()
+    require_files(args.url, args.checkpoint)
     job = job_for(args.checkpoint, args.size, args.size, args.steps)
     if args.hires:
         job |= hires_job(args.hires, args.steps)

@@ -5,12 +5,16 @@ import io
 import json
 import math
 import re
+import subprocess
+import sys
+import time
 from itertools import pairwise
 
+import psutil
 import pytest
 from PIL import Image
 
-from benchmarks import evening
+from benchmarks import evening, webui
 from benchmarks.evening_report import figures
 from trt_ext.webui import settings
 
@@ -88,12 +92,16 @@ def answers(monkeypatch):
         return answer() if callable(answer) else answer
 
     monkeypatch.setattr(evening, "ask", ask)
+    monkeypatch.setattr(webui, "ask", ask)
     return answers
 
 
 def play(count=1):
     evening.require_fresh_host("", "sdxl", LORAS)
-    return evening.play("", JOBS[:count], on=True)
+    played = evening.Evening("", on=True)
+    for job in JOBS[:count]:
+        played.make(job)
+    return played.result()
 
 
 @pytest.mark.parametrize(
@@ -120,6 +128,21 @@ def test_it_records_each_picture_and_whether_a_build_ran_meanwhile(answers):
     assert [picture["job"] for picture in pictures] == JOBS[:5]
     assert pictures[0]["ran"] == [PYTORCH, f"Hires {ENGINE}"]
     assert pictures[0]["pixels"] == "010203" * 144
+
+
+def test_a_paused_webui_stands_still_with_its_builds_and_goes_on_after_a_failure():
+    child = "import sys; print(flush=True); print(sys.stdin.readline(), end='')"
+    code = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {child!r}])"
+    with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as host:
+        host.stdout.readline()
+        processes = [psutil.Process(host.pid), *psutil.Process(host.pid).children()]
+        with pytest.raises(SystemExit), evening.paused(host.pid):
+            deadline = time.monotonic() + 30
+            while (states := {each.status() for each in processes}) != {"stopped"} and time.monotonic() < deadline:
+                time.sleep(0.01)
+            raise SystemExit
+        assert (len(processes), states) == (2, {"stopped"})
+        assert host.communicate(b"awake", timeout=30)[0] == b"awake"
 
 
 def run(on, seconds, building=(), ran=None):
