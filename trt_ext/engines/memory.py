@@ -6,7 +6,7 @@ import functools
 import math
 import threading
 import weakref
-from collections import defaultdict
+from bisect import insort
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Protocol
@@ -128,19 +128,22 @@ def aligned(size: int) -> int:
 
 def lay_out(sizes: Mapping[str, int], lifetimes: Mapping[str, tuple[int, int]]) -> tuple[dict[str, int], int]:
     """An offset for each buffer, and the total. Buffers overlap only where their spans of steps do not."""
-    placed: dict[str, tuple[int, int]] = {}
-    taken: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)  # by step
-    for name in sorted(sizes, key=lambda name: -sizes[name]):
-        steps = range(lifetimes[name][0], lifetimes[name][1] + 1)
-        size, offset = aligned(sizes[name]), 0
-        for start, end in sorted({span for step in steps for span in taken[step]}):
-            if offset + size <= start:
+    offsets: dict[str, int] = {}
+    in_use: dict[tuple[int, int], int] = {}  # for each span of bytes, a bit for each step
+    spans: list[tuple[int, int]] = []  # the same, in order. They are few, since most buffers take an earlier one's.
+    for name in sorted(sizes, key=sizes.__getitem__, reverse=True):
+        (first, last), size, offset = lifetimes[name], aligned(sizes[name]), 0
+        steps = (2 << last) - (1 << first)
+        for span in spans:
+            if offset + size <= span[0]:
                 break
-            offset = max(offset, end)
-        placed[name] = (offset, offset + size)
-        for step in steps:
-            taken[step].append(placed[name])
-    return {name: start for name, (start, _) in placed.items()}, max((end for _, end in placed.values()), default=0)
+            if span[1] > offset and in_use[span] & steps:
+                offset = span[1]
+        offsets[name], span = offset, (offset, offset + size)
+        if span not in in_use:
+            insort(spans, span)
+        in_use[span] = in_use.get(span, 0) | steps
+    return offsets, max((end for _, end in spans), default=0)
 
 
 def typed_view(block: torch.Tensor, dtype: torch.dtype, shape: Sizes, offset: int = 0) -> torch.Tensor:
