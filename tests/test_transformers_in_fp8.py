@@ -18,6 +18,12 @@ ROUNDED = 0.005, 0.15  # The error of a whole call lies between these.
 family, network = test_transformers.family, test_transformers.network  # fixtures
 
 
+@pytest.fixture(autouse=True)
+def without_onednn(monkeypatch):
+    """On a processor with AMX, torch gives FP8 products to oneDNN, which takes a hundred times as long for them."""
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+
+
 @pytest.fixture
 def swap(network, runner, common_cache):
     with accelerated(network, common_cache, runner, fp8=True) as swap:
