@@ -50,6 +50,7 @@ def started(tmp_path_factory):
     options = {"sd_model_checkpoint": f"{MODELS[0]}.safetensors", **_NO_DOWNLOAD, **_FOR_NEO}
     (data / "config.json").write_text(json.dumps(options))
     (data / "ui-config.json").write_text("{}")  # NegPiP does not load without it.
+    (data / "tmp").mkdir()  # Neo does not start without it, where an extension's page holds a picture.
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = shlex.split(os.environ.get("TRT_EXT_WEBUI_COMMAND", "python launch.py"))
