@@ -43,6 +43,7 @@ class CpuPieces:
         return Shaped({each.name: (result.shape, "float32") for each, result in outputs}, SCRATCH_BYTES)
 
     def use_scratch(self, piece, address, size):
+        assert address % 512 == 0  # TensorRT refuses any other, and keeps the memory that it had.
         self.scratch[piece] = address, size
 
     def run(self, step, address_of):

@@ -177,4 +177,4 @@ def test_buffers_that_live_together_never_overlap(buffers):
         spans = sorted((offsets[n], offsets[n] + sizes[n]) for n in sizes if lifetimes[n][0] <= step <= lifetimes[n][1])
         edges = [edge for span in spans for edge in span] + [total]
         assert edges == sorted(edges)
-        assert all(start % 256 == 0 for start, _ in spans)
+        assert all(start % 512 == 0 for start, _ in spans)

@@ -6,6 +6,7 @@ import torch
 
 from trt_ext.cli.pytorch import Inputs, fp32_result, weights_of
 from trt_ext.engines.profile import Profile
+from trt_ext.engines.tensorrt_pieces import TensorRtPieces
 from trt_ext.errors import EngineError
 from trt_ext.swap.call import relative_error
 from trt_ext.utilities import Engine
@@ -81,6 +82,13 @@ def test_a_weight_that_cannot_be_read_in_place_is_refused(engine, unet):
     for awkward in (kernel.float(), kernel.cpu(), kernel.contiguous(memory_format=torch.channels_last)):
         with pytest.raises(EngineError, match=r"out\.2\.weight .* cannot be read in place"):
             engine.infer(feed | {"out.2.weight": awkward})
+
+
+def test_scratch_memory_that_tensorrt_refuses_is_an_error(engine, unet, monkeypatch):
+    own = TensorRtPieces.use_scratch
+    monkeypatch.setattr(TensorRtPieces, "use_scratch", lambda self, piece, at, size: own(self, piece, at + 256, size))
+    with pytest.raises(EngineError, match="refused the scratch memory"):
+        engine.infer(Inputs.random(unet, tiny.SHAPE).feed(unet) | weights_of(unet))
 
 
 def test_attention_is_right_where_fp16_scores_overflow(engine, unet):

@@ -7,7 +7,7 @@ import tiny
 import torch
 
 from trt_ext.cli.pytorch import Inputs, weights_of
-from trt_ext.engines import choices, torch_kernels
+from trt_ext.engines import choices, memory, torch_kernels
 from trt_ext.engines.archive import EngineFile
 from trt_ext.engines.cache import EngineCache
 from trt_ext.engines.profile import Profile, Shape
@@ -53,7 +53,7 @@ class Card:
 
     def run(self, feed, weights, options=ANY_KERNEL, part=None, planned=None):
         schedule, program = planned or self.plan(feed, options, part)
-        block = torch.full((schedule.bytes,), 0xFF, dtype=torch.uint8)
+        block = memory.scratch(schedule.bytes, torch.device("cpu")).fill_(0xFF)
         ends = schedule.ends_in(block)
         for name in program.inputs:
             ends[name].copy_(feed[name])
@@ -119,7 +119,7 @@ def test_a_size_that_was_planned_earlier_sets_the_shared_contexts_back(unet, ent
 def test_before_a_replay_each_piece_that_had_other_shapes_runs_at_its_own_again(unet, entry, tmp_path):
     card, inputs = Card(entry, tmp_path), Inputs.random(unet, tiny.SHAPE)
     (schedule, _), weights = card.plan(inputs.feed(unet)), weights_of(unet)
-    block = torch.zeros(schedule.bytes, dtype=torch.uint8)
+    block = memory.scratch(schedule.bytes, torch.device("cpu")).zero_()
     ends = schedule.ends_in(block)
     ends["sample"].copy_(inputs.sample)
     schedule.run(block, weights | ends, card.stopwatch)

@@ -8,6 +8,7 @@ import torch
 from cpu_pieces import CpuPieces, Stopwatch
 from torch.nn import functional
 
+from trt_ext.engines import memory
 from trt_ext.engines.archive import EngineFile
 from trt_ext.engines.attention import attend_fastest
 from trt_ext.engines.cache import EngineCache
@@ -24,7 +25,7 @@ WIDTH = 128
 class Bench:
     def __init__(self, file):
         self.program, self.made = file.program, []
-        scratch = functools.cache(lambda size: torch.empty(size, dtype=torch.uint8))
+        scratch = functools.cache(lambda size: memory.scratch(size, CpuPieces.device))
         self.lanes = Lanes(lambda: self.made.append(CpuPieces(file)) or self.made[-1], scratch)
 
     def run(self, name, *operands, out):

@@ -9,7 +9,7 @@ from operator import attrgetter
 
 from torch import Tensor
 
-ALIGNMENT = 256  # of every address given to TensorRT
+ALIGNMENT = 256  # of every tensor given to TensorRT
 
 
 class Binding(Mapping[str, Tensor]):

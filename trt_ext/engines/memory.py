@@ -14,10 +14,10 @@ from typing import Any, Protocol
 import torch
 
 from ..runtime.gpu import free_memory, trim_graph_memory
-from .binding import ALIGNMENT
 from .capture import BrokenCapture, Pool
 from .program import Sizes
 
+_ALIGNMENT = 512  # TensorRT demands it of scratch memory, which may lie at any buffer's place in a workspace.
 _DRIVER_BYTES = 2**30
 _NEARLY_FULL_BYTES = 2 * 2**30
 _SPILLING_BYTES = 256 * 2**20
@@ -90,7 +90,7 @@ class Workspace:
         """At least `size` bytes. What an earlier call left in them is void."""
         if self._block is None or self._block.numel() < size:
             self.release()
-            self._block = allocate(max(size, ALIGNMENT), self.device)
+            self._block = scratch(max(size, _ALIGNMENT), self.device)
             self._owner = torch.cuda.current_stream(self.device)
         return self._block
 
@@ -123,7 +123,7 @@ def current_stream(device: torch.device) -> int:
 
 
 def aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
 def lay_out(sizes: Mapping[str, int], lifetimes: Mapping[str, tuple[int, int]]) -> tuple[dict[str, int], int]:
@@ -172,6 +172,12 @@ def allocate(size: int, device: torch.device) -> torch.Tensor:
     if device.type == "cuda" and _cached_bytes(device) < size and (free := free_bytes(device)) + _IDLE_BYTES < size:
         raise torch.cuda.OutOfMemoryError(f"{size >> 20} MiB of VRAM are needed, and {free >> 20} MiB are free.")
     return torch.empty(size, dtype=torch.uint8, device=device)
+
+
+def scratch(size: int, device: torch.device) -> torch.Tensor:
+    """Bytes at an address that TensorRT takes for scratch memory. `cudaMallocAsync` aligns to only 256."""
+    block = allocate(size + _ALIGNMENT, device)
+    return block[-block.data_ptr() % _ALIGNMENT :][:size]
 
 
 def _cached_bytes(device: torch.device) -> int:

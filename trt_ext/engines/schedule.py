@@ -226,6 +226,6 @@ class Schedule:
             self._on_tensorrt.pop(step.piece, None)
         elif step.piece not in self._on_tensorrt:
             size = self._pieces.reshape(step, case.inputs).scratch_bytes
-            self._on_tensorrt[step.piece] = memory.allocate(size, self._pieces.device)
+            self._on_tensorrt[step.piece] = memory.scratch(size, self._pieces.device)
             self._set_up(step.piece)
         return kernel
