@@ -175,7 +175,7 @@ def allocate(size: int, device: torch.device) -> torch.Tensor:
 
 
 def scratch(size: int, device: torch.device) -> torch.Tensor:
-    """Bytes at an address that TensorRT takes for scratch memory. `cudaMallocAsync` aligns to only 256."""
+    """Bytes that are aligned as `cudaMalloc`'s, the most that TensorRT demands. `cudaMallocAsync` gives only 256."""
     block = allocate(size + _ALIGNMENT, device)
     return block[-block.data_ptr() % _ALIGNMENT :][:size]
 
@@ -208,14 +208,16 @@ def allocator(trt: Any, device: torch.device) -> Any:
             self.blocks: dict[int, torch.Tensor] = {}
 
         def allocate_async(self, size: int, alignment: int, flags: int, stream: int) -> int | None:
+            if not size:
+                return None
             try:
-                block = allocate(size, device)
+                block = scratch(size, device)
             except torch.cuda.OutOfMemoryError:
                 return None
             # torch may hand out a block that work on its stream still uses; TensorRT fills it on another.
             torch.cuda.current_stream(device).synchronize()
             self.blocks[block.data_ptr()] = block
-            return block.data_ptr() or None
+            return block.data_ptr()
 
         def deallocate_async(self, address: int, stream: int) -> bool:
             self.blocks.pop(address, None)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..engines.archive import EngineFile
 from ..engines.binding import Binding
-from ..engines.memory import typed_view
+from ..engines.memory import scratch, typed_view
 from ..engines.plans import Context
 from ..engines.program import Program, Sizes
 from ..engines.tensorrt_pieces import TensorRtPieces
@@ -85,6 +85,8 @@ class WaitingSession:
                 raise BindError(f"The inputs do not fit together, or not their ranges{problem}. Check them.")
             outputs = self._bind_outputs()
             context.set_device_memory(workspace.block(size).data_ptr(), size)
+            if problem := logger.said():  # It would run on an earlier call's, which may be somebody else's by now.
+                raise RunError(f"TensorRT refused the scratch memory{problem}. Restart.")
             workspace.join()
             with workspace.own_stream():
                 succeeded = context.execute_async_v3(workspace.stream.cuda_stream)
@@ -144,7 +146,7 @@ def _output_allocator(trt: Any, device: torch.device) -> Any:
 
         def reallocate_output_async(self, name: str, memory: int, size: int, alignment: int, stream: int) -> int | None:
             try:  # our stream has waited for all that may have used this block
-                self.blocks[name] = torch.empty(max(size, 1), dtype=torch.uint8, device=device)
+                self.blocks[name] = scratch(max(size, 1), device)
             except torch.cuda.OutOfMemoryError:
                 return None
             return self.blocks[name].data_ptr()
