@@ -8,6 +8,7 @@ import torch
 from test_transformers import each_family, spoiling
 from tiny_dit import accelerated, error, inputs, through
 
+from trt_ext.engines.loaded import LoadedEngine
 from trt_ext.hosts.diffusers.transformers import TransformerTranslator
 from trt_ext.swap.blocks.fp8 import _largest_of
 from trt_ext.swap.call import relative_error
@@ -15,7 +16,7 @@ from trt_ext.swap.reasons import Why
 from trt_ext.webui import infotext
 
 ROUNDED = 0.005, 0.15  # The error of a whole call lies between these.
-family, network = test_transformers.family, test_transformers.network  # fixtures
+family, network, racing = test_transformers.family, test_transformers.network, test_transformers.racing  # fixtures
 
 
 @pytest.fixture(autouse=True)
@@ -177,3 +178,40 @@ def test_where_fp8_is_wrong_the_blocks_run_without_it(network, swap, runner, mon
     assert error(network, inputs(network)) < test_transformers.CLOSE[runner]
     assert swap.share == 1
     assert swap.fp8_reason.startswith(Why.WRONG.value)
+
+
+def timed_as(monkeypatch, products, host, plain, fp8):
+    """Gives each side of a race the milliseconds of what it really runs. Returns a list of the races."""
+    races, pieces, own = [], [], LoadedEngine.run_piece
+    monkeypatch.setattr(LoadedEngine, "run_piece", lambda *given: pieces.append(None) or own(*given))
+
+    def milliseconds(step):
+        products.clear(), pieces.clear(), step()
+        return fp8 if products else plain if pieces else host
+
+    def race(on_engine, call):
+        races.append((milliseconds(on_engine), milliseconds(call.on_pytorch)))
+        return races[-1]
+
+    monkeypatch.setattr(test_transformers.block_runner, "race_in_a_row", race)
+    return races
+
+
+@pytest.mark.usefixtures("racing")
+def test_the_picture_is_not_changed_where_the_engine_is_faster_without_fp8(
+    network, swap, runner, products, monkeypatch
+):
+    races = timed_as(monkeypatch, products, host=3, plain=1, fp8=2)
+    for _ in range(2):
+        assert error(network, inputs(network)) < test_transformers.CLOSE[runner]
+    assert (swap.share, swap._pass.record.used_fp8) == (1, False)
+    assert swap.fp8_reason == f"{Why.FP8_SLOWER.value} Its single block takes 1.00 ms against 2.00 ms."
+    assert races == [(2, 3), (2, 1), (1, 3)] * 2  # once for each kind of block
+    assert "FP8" not in infotext_of(swap)
+
+
+@pytest.mark.usefixtures("racing")
+@pytest.mark.parametrize("plain", [2, 4])
+def test_fp8_runs_where_it_is_the_fastest(network, swap, products, monkeypatch, plain):
+    timed_as(monkeypatch, products, host=3, plain=plain, fp8=1)
+    assert_rounded(network, swap, inputs(network))

@@ -34,6 +34,7 @@ class Why(Enum):
     BYPASSED = "The calls no longer reach the engine."
     NO_FP8 = "FP8 needs an RTX 40 card or a later one."
     NO_FP8_WEIGHTS = "FP8 cannot be used with weights that are stored like these, or with this kind of LoRA."
+    FP8_SLOWER = "The engine is faster without FP8 for this size."
     UNCALIBRATED = "FP8 could not be calibrated on this model."
     CONTROLNET = "The ControlNet model is not one that the engine can run as it is."
     VAE = "The VAE is not one that the engine can run as it is."

@@ -50,6 +50,11 @@ class _Block(NamedTuple):
     def on(self, ops: BlockOps) -> Any:
         return self.watch.kind.compute(ops, *self.operands)
 
+    def as_in_a_step(self, ops: BlockOps) -> Any:
+        """With the look that comes before it there."""
+        self.watch.look()
+        return self.on(ops)
+
 
 class BlockWalk(Walk[BlockWatch]):
     is_innermost = True
@@ -95,7 +100,9 @@ class BlockWalk(Walk[BlockWatch]):
             self._require_match(
                 block, ops, (self._mark, *((path, dtype, n) for path, dtype, _, n in way)), FP8_TOLERANCE
             )
-            self._require_lead(block, ops, frozenset(each[1:] for each in way))
+            storage = frozenset(each[1:] for each in way)
+            self._require_lead(block, ops, storage)
+            self._require_lead(block, ops, storage, rival=plain)
             result = block.on(ops)
         except FAULTS as fault:
             self.without_fp8 = reason_for(fault, self._device)
@@ -134,19 +141,22 @@ class BlockWalk(Walk[BlockWatch]):
             raise Refused(reason)
         done.passed.update((*keys, keys))
 
-    def _require_lead(self, block: _Block, ops: BlockOps, way: object) -> None:
-        """One block of each kind is timed for all, once for each class of sizes."""
+    def _require_lead(self, block: _Block, ops: BlockOps, way: object, rival: BlockOps | None = None) -> None:
+        """Over the host, or over the `rival` without FP8. One block of each kind is timed, in each class of sizes."""
         if self._loan.insists:
             return
         done, inputs = self._loan.done, block.inputs
-        key = self._loan.entry, block.watch.kind, type(ops), way, size_class(sum(map(Tensor.numel, inputs)))
+        size = size_class(sum(map(Tensor.numel, inputs)))
+        key = self._loan.entry, block.watch.kind, type(ops), type(rival), way, size
         if (race := done.standing_race(key, time.monotonic())) is None:
             copies = [x.clone() for x in inputs]
-            call = replace(self._outline, forward=lambda _: block.on_host(copies))
-            times = race_in_a_row(lambda: (block.watch.look(), block.on(ops)), call)
+            call = replace(
+                self._outline, forward=lambda _: block.as_in_a_step(rival) if rival else block.on_host(copies)
+            )
+            times = race_in_a_row(lambda: block.as_in_a_step(ops), call)
             race = done.note_race(key, block.watch.kind.name, times, self._device)
         if race.loss:
-            raise Refused(race.loss)
+            raise Refused(race.loss._replace(why=Why.FP8_SLOWER) if rival else race.loss)
 
 
 def _results(result: Any) -> Sequence[Tensor]:
