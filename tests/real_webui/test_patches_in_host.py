@@ -74,6 +74,18 @@ def test_a_built_in_patch_is_named_as_on_the_page(webui, script, arguments, name
     assert np.abs(pixels - webui.plain(**size)).max() > 2
 
 
+def test_token_merging(webui, plain):
+    """It must precede Mikubill's reference, after which A1111 merges no tokens in that UNet, even without us."""
+    levels = 1 if RUNNER == REFERENCE else 10  # it merges with scatter_reduce, whose order on a GPU is not fixed
+    try:
+        job = {"override_settings": {"token_merging_ratio": 0.75}}
+        pixels = webui.compare_by_parts("Token merging", 60, levels=levels, **job)
+    finally:
+        webui.set(token_merging_ratio=0)
+    assert np.abs(pixels - plain).max() > 1  # its effect is slight, but the comparison would notice its loss
+    webui.assert_plain(plain)
+
+
 @pytest.mark.parametrize(
     ("module", "named"),
     [("reference_only", "Reference-only"), ("reference_adain", "Reference-only"), ("tile_colorfix", "Tile colour fix")],
@@ -99,17 +111,6 @@ def test_a_preprocessor_that_patches_the_unet(webui, plain, module, named):
 def test_lllite(webui, plain):
     job = webui.script("controlnet", unit(webui, "lllite", plain))
     assert differs(webui.compare_by_parts("sd-webui-controlnet" if webui.is_a1111 else "LLLite", 50, **job), plain)
-    webui.assert_plain(plain)
-
-
-def test_token_merging(webui, plain):
-    levels = 1 if RUNNER == REFERENCE else 10  # it merges with scatter_reduce, whose order on a GPU is not fixed
-    try:
-        job = {"override_settings": {"token_merging_ratio": 0.75}}
-        pixels = webui.compare_by_parts("Token merging", 60, levels=levels, **job)
-    finally:
-        webui.set(token_merging_ratio=0)
-    assert np.abs(pixels - plain).max() > 1  # its effect is slight, but the comparison would notice its loss
     webui.assert_plain(plain)
 
 
