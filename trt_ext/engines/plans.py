@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..errors import BuildError, LoadError, ParseError, ProfileError
+from ..errors import BuildError, LoadError, ParseError, ProfileError, RunError
 from ..files import replacing
 from ..runtime.flavours import flavour
 from ..runtime.gpu import Gpu
@@ -145,6 +145,12 @@ class Context:
 
     def __init__(self, execution: Any, config: Any, plan: Any, loader: Loader) -> None:
         self.execution, self._config, self.plan, self._loader = execution, config, plan, loader
+
+    def use_scratch(self, address: int, size: int, name: str = "the scratch memory") -> None:
+        """TensorRT only logs a refusal, and would go on writing to the memory that the context had before."""
+        self.execution.set_device_memory(address, size)
+        if problem := flavour().logger.said():
+            raise RunError(f"TensorRT refused {name}{problem}. Restart.")
 
     def __del__(self) -> None:
         self.execution = self._config = self.plan = None  # in this order

@@ -43,12 +43,9 @@ class TensorRtPieces:
         return known[1]
 
     def use_scratch(self, piece: int, address: int, size: int) -> None:
-        """TensorRT only logs a refusal, and would go on writing to the memory that the context had before."""
         if self._scratch.get(piece) != (scratch := (address, size, self.changed_at[piece])):
             _said()
-            self._contexts[piece].execution.set_device_memory(address, size)
-            if problem := _said():
-                raise RunError(f"TensorRT refused the scratch memory of piece {piece}{problem}. Restart.")
+            self._contexts[piece].use_scratch(address, size, f"the scratch memory of piece {piece}")
             self._scratch[piece] = scratch
 
     def run(self, step: Step, address_of: Callable[[str], int]) -> None:

@@ -84,9 +84,7 @@ class WaitingSession:
             if problem := logger.said():
                 raise BindError(f"The inputs do not fit together, or not their ranges{problem}. Check them.")
             outputs = self._bind_outputs()
-            context.set_device_memory(workspace.block(size).data_ptr(), size)
-            if problem := logger.said():  # It would run on an earlier call's, which may be somebody else's by now.
-                raise RunError(f"TensorRT refused the scratch memory{problem}. Restart.")
+            self._context.use_scratch(workspace.block(size).data_ptr(), size)
             workspace.join()
             with workspace.own_stream():
                 succeeded = context.execute_async_v3(workspace.stream.cuda_stream)
