@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -149,11 +150,8 @@ class BlockWalk(Walk[BlockWatch]):
         size = size_class(sum(map(Tensor.numel, inputs)))
         key = self._loan.entry, block.watch.kind, type(ops), type(rival), way, size
         if (race := done.standing_race(key, time.monotonic())) is None:
-            copies = [x.clone() for x in inputs]
-            call = replace(
-                self._outline, forward=lambda _: block.as_in_a_step(rival) if rival else block.on_host(copies)
-            )
-            times = race_in_a_row(lambda: block.as_in_a_step(ops), call)
+            other = partial(block.as_in_a_step, rival) if rival else partial(block.on_host, [x.clone() for x in inputs])
+            times = race_in_a_row(partial(block.as_in_a_step, ops), replace(self._outline, forward=lambda _: other()))
             race = done.note_race(key, block.watch.kind.name, times, self._device)
         if race.loss:
             raise Refused(race.loss._replace(why=Why.FP8_SLOWER) if rival else race.loss)
