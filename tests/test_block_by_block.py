@@ -76,6 +76,20 @@ def assert_matches(swap, unet, runner, inputs=None, **more):
     return swap.share
 
 
+@pytest.mark.skipif(torch.__version__ < "2.4", reason="this torch cannot compile a block as one graph")
+@pytest.mark.parametrize("in_place", [True, False])
+def test_no_hook_is_put_into_a_block_that_is_compiled(swap, unet, runner, in_place):
+    hooking(unet.conv_in)
+    assert assert_matches(swap, unet, runner) > 0.9
+    block = unet.get_submodule(BLOCK)
+    if in_place:
+        block.compile(backend="eager", fullgraph=True)
+    else:
+        block.forward = torch.compile(block.forward, backend="eager", fullgraph=True)
+    assert assert_matches(swap, unet, runner) == 0
+    assert "compiled with torch.compile" in swap.reason
+
+
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_every_part_of_every_family_runs_at_an_odd_size(family, runner, tmp_path, slices):
     unet = tiny.unet(tiny.FAMILIES[family], runner=runner)

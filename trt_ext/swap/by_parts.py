@@ -19,7 +19,7 @@ from .reasons import Reason, Why, unusable
 from .state import Division, PassState
 from .swap import Swap
 from .translator import Arguments, Forward, PartTranslator, Translator
-from .walk import Walk
+from .walk import COMPILED_BLOCKS, Walk
 from .watch import Watch
 
 # For any other reason, or once the card has really run out of memory, the parts would fare no better than the whole.
@@ -62,6 +62,9 @@ class ByParts(NamedTuple):
         assert isinstance(refusal, Reason)
         outline = self._outline(arguments) if refusal.why in _HELPED and refusal != OUT_OF_MEMORY else None
         if outline is None:
+            return forward()
+        if self.state.division and self.state.division.parts and self.state.division.parts.lie_in_compiled_code:
+            outcomes[-1] = outcomes[-1]._replace(ran=COMPILED_BLOCKS)
             return forward()
         runner, need = self.swap.part_runner(outline, self.state)
         if runner is None and need:

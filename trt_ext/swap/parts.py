@@ -44,6 +44,7 @@ class Parts(NamedTuple):
     outer: list[Part]
     watches: Mapping[str, PartWatch]  # of the inner parts too
     layers: list[tuple[Module, str]]  # each weight's layer, and its name there
+    holders: list[dict[str, Any]]  # the attributes of each module that has a part within it
 
     @classmethod
     def of(cls, module: Module, model: Model, rules: Rules, kept: dict[str, Any]) -> Parts:
@@ -61,7 +62,18 @@ class Parts(NamedTuple):
         kept.clear()
         kept.update(watches)
         layers = [(named[live.layer_name(key)], name.rpartition(".")[2]) for key, name in live.names.items()]
-        return cls(Network(Inspection(model, design, {}, {}, 0), {}), outer, watches, layers)
+        paths = [watch.part.module for watch in watches.values()]
+        around = {path.rsplit(".", up + 1)[0] for path in paths for up in range(path.count("."))}
+        holders = [vars(named[name]) for name in around]
+        return cls(Network(Inspection(model, design, {}, {}, 0), {}), outer, watches, layers, holders)
+
+    @property
+    def lie_in_compiled_code(self) -> bool:
+        """torch.compile would then meet our hooks, and fail on them or compile again at each call."""
+        return any(
+            own.get("_compiled_call_impl") or hasattr(own.get("forward"), "_torchdynamo_orig_callable")
+            for own in self.holders
+        )
 
     def weights(self) -> list[Any]:
         return [weight for layer, name in self.layers if (weight := layer._parameters.get(name)) is not None]

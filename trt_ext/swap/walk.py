@@ -21,6 +21,7 @@ from .translator import Arguments, Forward
 from .trust import author_of
 from .watch import Rules, is_original
 
+COMPILED_BLOCKS = Reason(Why.BYPASSED, "Its blocks are compiled with torch.compile.")
 _ENGINES_OWN = (Why.WRONG, Why.SLOWER, Why.NOT_COVERED)
 
 
