@@ -4,7 +4,7 @@ import random
 from contextlib import ExitStack
 from dataclasses import replace
 from types import SimpleNamespace
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import accelerate as offloading
 import diffusers
@@ -12,6 +12,7 @@ import pytest
 import tiny_dit
 import torch
 from diffusers.hooks import FirstBlockCacheConfig, apply_first_block_cache, apply_group_offloading
+from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
 from diffusers.models.transformers import transformer_flux
 from tiny_dit import FAMILIES, accelerated, error, inputs, through
 
@@ -253,6 +254,22 @@ def test_a_block_that_computes_otherwise_stays_with_the_host(network, swap, runn
         assert said in swap.reason
 
 
+@each_family
+@pytest.mark.parametrize("place", ["torch", "diffusers' table"])
+def test_a_patch_behind_diffusers_attention_is_not_bypassed(network, swap, monkeypatch, place):
+    given = inputs(network)
+    before = through(network, given)
+    table, name = vars(torch.nn.functional), "scaled_dot_product_attention"
+    if place != "torch":
+        table, name = _AttentionBackendRegistry._backends, AttentionBackendName.NATIVE
+    with monkeypatch.context() as patches:
+        patches.setitem(table, name, lambda *args, own=table[name], **kwargs: own(*args, **kwargs | {"scale": 0.3}))
+        assert error(network, given) == 0
+        assert relative_error(through(network, given), before) > 0.05
+        assert "is replaced by test_transformers" in swap.reason
+    assert torch.equal(through(network, given), before) and swap.share == 1
+
+
 def test_an_argument_that_we_do_not_know_is_not_ignored(network, swap):
     mask = (torch.arange(31, device=network.device) > 4).expand(2, 1, 1, 31)
     assert error(network, inputs(network) | {"joint_attention_kwargs": {"attention_mask": mask}}) == 0
@@ -331,6 +348,23 @@ def test_after_a_failure_the_host_runs_the_rest_until_the_next_prompt(network, s
         assert (swap.share, swap.reason) == (0.33, f"{Why.FAILED.value} No luck.")
     through(network, inputs(network))
     assert swap.share == 1
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "times"), [("flux", "timestep", (0.9, 0.5, 0.5, 0.1)), ("z-image", "t", (0.1, 0.5, 0.5, 0.9))]
+)
+def test_a_failure_ends_with_the_picture_where_the_prompt_is_kept(network, swap, monkeypatch, name, times):
+    given = inputs(network)
+
+    def share_at(time):
+        through(network, given | {name: torch.full_like(given[name], time)})
+        return swap.share
+
+    with monkeypatch.context() as patches:
+        patches.setattr(LoadedEngine, "run_piece", Mock(side_effect=RunError("No luck.")))
+        assert share_at(times[0]) == 0
+    assert [share_at(time) for time in times[1:]] == [0, 0, 0]
+    assert [share_at(time) for time in times] == [1, 1, 1, 1]
 
 
 @pytest.fixture

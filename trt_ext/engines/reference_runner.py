@@ -51,7 +51,7 @@ class ReferenceRunner:
             launch.tensors[step.names[output.name]].copy_(torch.from_numpy(result))
 
     def attend(self, host: HostAttention | None, heads: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return by_head(torch.nn.functional.scaled_dot_product_attention, q, k, v, heads)
+        return by_head(torch.ops.aten.scaled_dot_product_attention, q, k, v, heads)
 
     def release(self) -> None:
         """Nothing is kept between calls."""

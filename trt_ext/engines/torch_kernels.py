@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from ..graph.nodes import ATTENTION, CONVOLUTION, FP8_PRODUCT, GROUP_NORM, PRODUCT
 from ..models.unet import fp8
@@ -112,8 +111,9 @@ def xformers_attention(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
 
 
 # Each back end is called by itself, since torch's switches for them would hold for the host's other threads too.
+# None goes through `torch.nn.functional`, where a patch could act on us while the host uses another attention.
 _SDPA: dict[str, Callable[..., Tensor]] = {
-    "SDPA": lambda *qkv: functional.scaled_dot_product_attention(*qkv),
+    "SDPA": torch.ops.aten.scaled_dot_product_attention,
     "SDPA, flash": lambda *qkv: torch.ops.aten._scaled_dot_product_flash_attention(*qkv)[0],
     "SDPA, efficient": lambda *qkv: torch.ops.aten._scaled_dot_product_efficient_attention(*qkv, None, False)[0],
     "SDPA, cuDNN": lambda *qkv: torch.ops.aten._scaled_dot_product_cudnn_attention(*qkv, None, False)[0],

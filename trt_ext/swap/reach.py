@@ -5,11 +5,11 @@ from __future__ import annotations
 import dis
 import inspect
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache, partial, partialmethod
 from itertools import chain
-from operator import attrgetter
+from operator import attrgetter, is_
 from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -155,6 +155,20 @@ class Reach:
     def _refuse(self, where: str, culprit: str, extension: str = "") -> None:
         if self.foreign is None:
             self.foreign, self.extension = f"{where} is replaced by {culprit}.", extension
+
+
+class Reaches:
+    """Those of some classes or functions. Each is followed again only once its code has changed."""
+
+    def __init__(self, follow: Callable[[Any], Reach]) -> None:
+        self._follow, self._known = follow, dict[object, tuple[Reach, list[object]]]()
+
+    def of(self, code: object) -> Reach:
+        known = self._known.get(code)
+        if known is None or not all(map(is_, known[0].current(), known[1])):
+            reach = self._follow(code)
+            known = self._known[code] = reach, reach.current()
+        return known[0]
 
 
 def _settings(values: Iterable[Any]) -> tuple[Any, ...]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections import deque
 from collections.abc import Collection
@@ -16,8 +17,10 @@ from ...engines.torch_kernels import HostAttention
 from ...models.table import Model
 from ...swap.blocks.translator import BlockTranslator, Linear, LowRank
 from ...swap.call import tensors_in
-from ...swap.reasons import unusable
+from ...swap.reach import Reach, Reaches
+from ...swap.reasons import Reason, Refused, Why, unusable
 from ...swap.translator import Arguments, Change, parameters_of
+from ...swap.trust import Trust
 from ...swap.watch import Rules, is_original
 from .rules import casting_hook, is_lora, lora_objection, trust, unmerged
 
@@ -36,14 +39,24 @@ class TransformerTranslator(BlockTranslator):
         rules = Rules(trust(), watched=("processor", "_hf_hook", "_old_forward"), harmless=_only_fetches)
         super().__init__(module, model, rules)
         self._prompts: deque[weakref.ref[Tensor]] = deque(maxlen=2)
+        self._time, self._stride = math.nan, 0.0  # of the latest call, and from the latest other one to it
+        self._backends = Reaches(partial(_code_of, rules.trust))
 
     def begin_call(self, arguments: Arguments) -> Change:
-        """A pipeline keeps one prompt tensor for a pass, or two where it guides with calls of their own."""
+        """A pipeline keeps one prompt tensor for a pass, or two where it guides with calls of their own.
+
+        Where a program keeps its prompt for many pictures, the time turns back. Z-Image's runs the other way.
+        """
         given = arguments.by_name(parameters_of(type(self.module).forward))
         prompt = next(tensors_in([given.get("encoder_hidden_states"), given.get("cap_feats")]), None)
-        if prompt is None or any(each() is prompt for each in self._prompts):
+        time = next((float(each.max()) for each in tensors_in([given.get("timestep"), given.get("t")])), math.nan)
+        stride, self._time = time - self._time, time
+        if prompt is not None and not any(each() is prompt for each in self._prompts):
+            self._prompts.append(weakref.ref(prompt))
+        elif not stride * self._stride < 0:
+            self._stride = stride or self._stride
             return Change.NONE
-        self._prompts.append(weakref.ref(prompt))
+        self._stride = 0
         return Change.NEW_PASS
 
     def weights_mark(self) -> object:
@@ -61,13 +74,18 @@ class TransformerTranslator(BlockTranslator):
         return is_a_scale or super().is_idle(name, value, names)
 
     def attention(self, block: Module) -> HostAttention:
+        """diffusers looks its back ends up in a table, where a block's watch does not follow."""
         from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
 
         processor = next(child.processor for child in block.children() if hasattr(child, "processor"))
         if getattr(processor, "_parallel_config", None) is not None:
             raise unusable("an attention that is spread over several GPUs")
-        backend = getattr(processor, "_attention_backend", None) or _AttentionBackendRegistry.get_active_backend()[0]
-        return _attention(AttentionBackendName(backend).value)
+        active = _AttentionBackendRegistry.get_active_backend()[0]
+        backend = AttentionBackendName(getattr(processor, "_attention_backend", None) or active)
+        for each in {backend, active}:  # Not every processor passes its own on.
+            if foreign := self._backends.of(_AttentionBackendRegistry._backends[each]).foreign:
+                raise Refused(Reason(Why.MODIFIED, foreign))
+        return _attention(backend.value)
 
     def linear(self, layer: Any) -> Linear | None:
         """Offloaded weights are left to their hooks, since on the CPU they may be placeholders."""
@@ -81,6 +99,12 @@ class TransformerTranslator(BlockTranslator):
             loras = [LowRank(layer.lora_A[n].weight, layer.lora_B[n].weight, layer.scaling[n]) for n in names]
         is_plain = type(base) is torch.nn.Linear and type(base.weight) is Parameter
         return Linear(base.weight, None, base.bias, loras, [base]) if is_plain else None
+
+
+def _code_of(trusted: Trust, backend: object) -> Reach:
+    reach = Reach(trusted)
+    reach.follow(backend, "diffusers' attention")
+    return reach
 
 
 @cache

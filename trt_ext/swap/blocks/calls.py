@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -16,13 +16,14 @@ from ...models.features import Features
 from ..call import SAMPLE, Call, is_finite, tensors_in
 from ..network import Inspection, Network
 from ..outcome import Need, Outcome, Partly, Ran
-from ..reach import Reach
+from ..reach import Reaches
 from ..reasons import Reason, Refused, Why, unusable
 from ..state import Division, PassState
 from ..swap import Loan, Swap
 from ..translator import Arguments, Change
+from ..walk import COMPILED_BLOCKS
 from ..watch import Watch
-from .fp8 import Linears
+from .fp8 import Linears, code_of
 from .ops import Pieces
 from .runner import BlockWalk
 from .translator import BlockTranslator
@@ -36,7 +37,7 @@ class ByBlocks:
         """`watch` is the network's. It only keeps those of the blocks from pass to pass."""
         assert translator.model.family
         self._translator, self._swap, self._state, self._kept = translator, swap, state, watch.parts
-        self._family, self._layers_code = translator.model.family, dict[object, tuple[Reach, list[object]]]()
+        self._family, self._layers_code = translator.model.family, Reaches(partial(code_of, translator.rules.trust))
 
     def run(
         self,
@@ -82,7 +83,7 @@ class ByBlocks:
         translator, kept, watches = self._translator, self._kept, []
         for key, kind, module in self._family.blocks(translator.module):
             if getattr(module, "_compiled_call_impl", None):  # A hook would have it compiled again at each call.
-                raise Refused(Reason(Why.BYPASSED, "Its blocks are compiled with torch.compile."))
+                raise Refused(COMPILED_BLOCKS)
             watch = kept.get(key)
             if not (isinstance(watch, BlockWatch) and watch.module is module):
                 watch = BlockWatch(key, kind, module, translator.model, translator.rules)

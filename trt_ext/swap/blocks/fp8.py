@@ -7,6 +7,7 @@ value, so nothing is calibrated.
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -14,9 +15,9 @@ from torch import Tensor
 from torch.nn import Module, functional
 
 from ...models.dit.pieces import FP8_LARGEST, rounding_name
-from ..reach import Reach
+from ..reach import Reach, Reaches
 from ..stamp import versions
-from ..watch import Rules
+from ..trust import Trust
 from .ops import BlockOps, constant
 from .translator import BlockTranslator, Linear
 
@@ -37,9 +38,9 @@ Scales = dict[object, Scaling]  # of the weights, each with what tells it from o
 class Linears:
     """Reads the host's layers for one call. A layer that we stand in for must run nothing but the host's own code."""
 
-    def __init__(self, translator: BlockTranslator, known: dict[object, tuple[Reach, list[object]]]) -> None:
-        """`known` keeps what each class's code was found to be, from call to call."""
-        self._translator, self._known, self._trusted = translator, known, dict[object, bool]()
+    def __init__(self, translator: BlockTranslator, code: Reaches) -> None:
+        """`code` gives `code_of` each class, and lasts from call to call."""
+        self._translator, self._is_trusted = translator, cache(lambda kind: code.of(kind).foreign is None)
 
     def of(self, layers: Mapping[str, Module]) -> dict[str, Linear]:
         """Those of a block that need not be called."""
@@ -51,23 +52,15 @@ class Linears:
             if all(map(self._is_trusted, map(type, (layer, *linear.code))))
         }
 
-    def _is_trusted(self, kind: type) -> bool:
-        if kind not in self._trusted:
-            known = self._known.get(kind)
-            if known is None or not all(one is other for one, other in zip(known[0].current(), known[1], strict=True)):
-                known = self._known[kind] = _code_of(kind, self._translator.rules)
-            self._trusted[kind] = known[0].foreign is None
-        return self._trusted[kind]
 
-
-def _code_of(kind: type, rules: Rules) -> tuple[Reach, list[object]]:
-    reach, names = Reach(rules.trust), 0
+def code_of(trust: Trust, kind: type) -> Reach:
+    reach, names = Reach(trust), 0
     reach.names.add("calculate_weight")  # It is how Neo's LoRAs merge themselves.
     reach.follow(kind, kind.__name__)
     while names < len(reach.names):
         names = len(reach.names)
         reach.follow_methods([kind])
-    return reach, reach.current()
+    return reach
 
 
 class Fp8Ops(BlockOps):

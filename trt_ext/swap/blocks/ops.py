@@ -88,7 +88,7 @@ class BlockOps:
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
         heads = q.shape[2] // HEAD
         if mask is not None:
-            return by_head(partial(functional.scaled_dot_product_attention, attn_mask=mask), q, k, v, heads)
+            return by_head(partial(torch.ops.aten.scaled_dot_product_attention, attn_mask=mask), q, k, v, heads)
         return self.pieces.engine.runner.attend(self.attention, heads, q, k, v)
 
     def silu(self, x: Tensor) -> Tensor:
