@@ -52,7 +52,7 @@ def assert_rounded(network, swap, given):
     assert f" FP8 {swap.engine}" in infotext_of(swap)
 
 
-COUNTS = {"anima": 2 * 8, "flux": 12 + 2 * 5, "flux2": 12 + 2 * 2, "krea2": 2 * 8, "z-image": 4 * 7}
+COUNTS = {"anima": 2 * 8, "flux": 6 + 2 * 5, "flux2": 6 + 2 * 2, "krea2": 2 * 8, "z-image": 4 * 7}
 
 
 @pytest.mark.parametrize(("family", "count"), COUNTS.items())
@@ -63,6 +63,15 @@ def test_each_large_product_is_rounded(network, swap, products, count):
     first = through(network, given)
     assert len(products) == count
     assert torch.equal(first, through(network, inputs(network)))
+
+
+@pytest.mark.parametrize(("tokens", "count"), [(299, COUNTS["flux"]), (300, COUNTS["flux"] + 6)])
+def test_a_prompts_own_products_are_rounded_only_where_it_is_long(network, swap, products, tokens, count):
+    given = inputs(network, 18, 18, (tokens, tokens))
+    assert_rounded(network, swap, given)
+    products.clear()
+    through(network, given)
+    assert len(products) == count
 
 
 def test_weights_that_the_host_overwrites_within_a_pass_are_measured_again(network, swap, monkeypatch):

@@ -25,6 +25,9 @@ _FP8 = torch.float8_e4m3fn
 _STORED = (torch.float32, torch.bfloat16, torch.float16, _FP8)
 _WEIGHTS_HEADROOM = 4  # A weight is measured once a pass, and a LoRA may be merged into it meanwhile.
 _SMALLEST = 1e-15  # scale
+# Rounding a weight moves 3 bytes for each value. That takes as long as FP8 saves on about 600 rows, by the
+# specifications of an H100 and of an RTX 4090 alike.
+_FEWEST_ROWS = 600
 
 
 class Scaling(NamedTuple):
@@ -64,10 +67,11 @@ def code_of(trust: Trust, kind: type) -> Reach:
 
 
 class Fp8Ops(BlockOps):
-    def __init__(self, plain: BlockOps, linears: Mapping[str, Linear], scales: Scales) -> None:
+    def __init__(self, plain: BlockOps, linears: Mapping[str, Linear], scales: Scales, rows: int) -> None:
+        """`rows` are the picture's tokens in the whole batch."""
         super().__init__(plain.block, plain.modules, plain.pieces, plain.attention, plain.rules)
         self.rounded = 0  # So many products have run in FP8.
-        self._linears, self._scales = linears, scales
+        self._linears, self._scales, self._fewest_rows = linears, scales, min(rows, _FEWEST_ROWS)
 
     def layer(self, path: str, x: Tensor) -> Tensor:
         """It stays in 16 bits, but is spared the merging of its LoRAs."""
@@ -79,8 +83,10 @@ class Fp8Ops(BlockOps):
         return _with_loras(functional.linear(x, weight, _bias(x, linear)), x, linear)
 
     def products(self, x: Tensor, *paths: str) -> list[Tensor]:
-        if self._linears.keys().isdisjoint(paths):
-            return super().products(x, *paths)
+        """Those of a short prompt stay in 16 bits, where their weights are stored so."""
+        stored = {self._linears[path].weight.dtype for path in paths if path in self._linears}
+        if not stored or (_FP8 not in stored and rows_of(x) < self._fewest_rows):
+            return [self.layer(path, x) for path in paths]
         scaling = _scaling(x)
         rounded = self._rounded(x, scaling), scaling.scale
         return [self._product(path, x, *rounded) if path in self._linears else self.modules[path](x) for path in paths]
@@ -110,6 +116,10 @@ class Fp8Ops(BlockOps):
         """As a matrix."""
         channels = tensor.shape[-1]
         return self.piece(rounding_name(channels), tensor.reshape(1, -1, channels), scaling.factors)[0]
+
+
+def rows_of(x: Tensor) -> int:
+    return x.numel() // x.shape[-1]
 
 
 def _scaling(tensor: Tensor, headroom: float = 1) -> Scaling:

@@ -20,7 +20,7 @@ from ..swap import Loan
 from ..translator import Arguments, Forward, parameters_of
 from ..walk import Walk
 from .comparison import FP8_TOLERANCE, TOLERANCE, Expectation
-from .fp8 import Fp8Ops, Linears, Scales
+from .fp8 import Fp8Ops, Linears, Scales, rows_of
 from .ops import BlockOps, Pieces
 from .translator import BlockTranslator
 from .watch import BlockWatch
@@ -95,7 +95,7 @@ class BlockWalk(Walk[BlockWatch]):
         reader, scales = self._fp8
         if not (linears := reader.of({path: plain.modules[path] for path in block.watch.kind.layers})):
             return None
-        ops = Fp8Ops(plain, linears, scales)
+        ops = Fp8Ops(plain, linears, scales, max(map(rows_of, block.inputs)))
         way = tuple((path, each.weight.dtype, each.weight.device, len(each.loras)) for path, each in linears.items())
         try:
             self._require_match(
