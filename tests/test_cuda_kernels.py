@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 from trt_ext.engines import torch_kernels
 from trt_ext.engines.choices import size_class
-from trt_ext.engines.cuda import nvrtc, windows
+from trt_ext.engines.cuda import nvrtc, rounding, windows
 from trt_ext.engines.cuda.group_norm import GroupNorm
 from trt_ext.errors import RunError
 from trt_ext.swap.call import relative_error
@@ -133,3 +133,28 @@ def test_convolutions(name):
 def test_what_a_kernel_does_not_take_is_refused(step, name, shapes):
     with pytest.raises(RunError):
         kernels(step)[name](*(noise(*shape) for shape in shapes))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(1, 8), (2, 7, 136), (9001, 3072)])
+def test_rounding_to_fp8_gives_torchs_bytes(shape, dtype):
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this card has no FP8")
+    module, x = nvrtc.module(torch.device("cuda", 0)), noise(*shape).to(dtype)
+    rows, scale = x.view(-1, shape[-1]), torch.full((), 1e-15, device="cuda")
+    rows[-1, -1] = -40
+    if len(rows) > 1:
+        rows[0, :2], rows[1, :2] = torch.tensor([torch.inf, 900]), torch.tensor([900, torch.nan])
+    rounding.raise_scale(module, x, scale, 1 / 256)
+    assert scale == 40 / 256
+    expected = (rows.float() * (1 / scale)).clamp(-448, 448).to(torch.float8_e4m3fn)
+    result = rounding.rounded(module, x, scale)
+    torch.testing.assert_close(result.float(), expected.float(), rtol=0, atol=0, equal_nan=True)
+
+
+def test_the_rounding_kernels_get_only_what_they_can_read():
+    x = torch.zeros(4, 32).bfloat16()
+    assert rounding.can_read(x) and rounding.can_read(x[1:].half())
+    others = x.float(), x[:, :16], x.view(-1)[4:68], x.view(-1, 4), x[:0]
+    assert not any(map(rounding.can_read, others))

@@ -8,6 +8,7 @@ import torch
 from test_transformers import each_family, spoiling
 from tiny_dit import accelerated, error, inputs, through
 
+from trt_ext.engines.cuda import nvrtc
 from trt_ext.engines.loaded import LoadedEngine
 from trt_ext.hosts.diffusers.transformers import TransformerTranslator
 from trt_ext.swap.blocks.fp8 import _largest_of
@@ -74,6 +75,16 @@ def test_a_prompts_own_products_are_rounded_only_where_it_is_long(network, swap,
     assert len(products) == count
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("runner", ["tensorrt"], indirect=True)
+def test_without_our_kernels_the_pieces_round_alike(network, swap, monkeypatch):
+    given = inputs(network)
+    with_ours = through(network, given)
+    monkeypatch.setattr(nvrtc, "module", lambda device: None)
+    assert_rounded(network, swap, given)
+    assert relative_error(through(network, given), with_ours) < error(network, given)
+
+
 def test_weights_that_the_host_overwrites_within_a_pass_are_measured_again(network, swap, monkeypatch):
     given, (layer, *_) = inputs(network), (each for name, each in network.named_modules() if name.endswith(".to_q"))
     layer.weight.data /= 16  # Through `data`, no version counter shows it.
@@ -83,7 +94,7 @@ def test_weights_that_the_host_overwrites_within_a_pass_are_measured_again(netwo
     monkeypatch.setattr(TransformerTranslator, "weights_mark", lambda self: "a refiner")
     assert_rounded(network, swap, given)
     after = swap._pass._attached[network].state.fp8_scales.values()
-    assert {float(new.scale / old.scale) for new, old in zip(after, before, strict=True)} == {1, 16}
+    assert {float(new / old) for new, old in zip(after, before, strict=True)} == {1, 16}
 
 
 @pytest.mark.parametrize("overflow", [torch.inf, torch.nan])

@@ -16,7 +16,8 @@ from ...errors import RunError
 from ...runtime.gpu import driver
 from ..memory import current_stream
 
-_SOURCES = ("group_norm.cu", "windows.cu")  # They include no header, since torch brings NVRTC without any.
+# They are read as one, and include no header, since torch brings NVRTC without any.
+_SOURCES = ("group_norm.cu", "windows.cu", "rounding.cu")
 _OUT_OF_MEMORY = 2  # a CUresult
 _log = logging.getLogger("trt_ext")
 

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import cache
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import Module, functional
 
+from ...engines.cuda import nvrtc, rounding
 from ...models.dit.pieces import FP8_LARGEST, rounding_name
 from ..reach import Reach, Reaches
 from ..stamp import versions
@@ -29,13 +29,7 @@ _SMALLEST = 1e-15  # scale
 # specifications of an H100 and of an RTX 4090 alike.
 _FEWEST_ROWS = 600
 
-
-class Scaling(NamedTuple):
-    scale: Tensor  # gives the values of a rounded tensor back
-    factors: Tensor  # its reciprocal, for each channel
-
-
-Scales = dict[object, Scaling]  # of the weights, each with what tells it from others
+Scales = dict[object, Tensor]  # of the weights, each with what tells it from others
 
 
 class Linears:
@@ -72,6 +66,7 @@ class Fp8Ops(BlockOps):
         super().__init__(plain.block, plain.modules, plain.pieces, plain.attention, plain.rules)
         self.rounded = 0  # So many products have run in FP8.
         self._linears, self._scales, self._fewest_rows = linears, scales, min(rows, _FEWEST_ROWS)
+        self._kernels = nvrtc.module(self.pieces.device)  # Without them, torch measures and a piece rounds.
 
     def layer(self, path: str, x: Tensor) -> Tensor:
         """It stays in 16 bits, but is spared the merging of its LoRAs."""
@@ -87,8 +82,8 @@ class Fp8Ops(BlockOps):
         stored = {self._linears[path].weight.dtype for path in paths if path in self._linears}
         if not stored or (_FP8 not in stored and rows_of(x) < self._fewest_rows):
             return [self.layer(path, x) for path in paths]
-        scaling = _scaling(x)
-        rounded = self._rounded(x, scaling), scaling.scale
+        scale = self._scale_of(x)
+        rounded = self._rounded(x, scale), scale
         return [self._product(path, x, *rounded) if path in self._linears else self.modules[path](x) for path in paths]
 
     def _product(self, path: str, x: Tensor, rounded: Tensor, scale: Tensor) -> Tensor:
@@ -108,23 +103,29 @@ class Fp8Ops(BlockOps):
             return _beside(x, stored, _FP8), constant(1, (), x.device) if scale is None else scale.view(())
         weight, key = _beside(x, stored), (id(self.modules[path]), id(stored), *versions([stored]))
         if key not in self._scales:
-            self._scales[key] = _scaling(weight, _WEIGHTS_HEADROOM)
+            self._scales[key] = self._scale_of(weight, _WEIGHTS_HEADROOM)
         own = self._scales[key]
-        return self._rounded(weight, own), own.scale if scale is None else own.scale * scale.view(())
+        return self._rounded(weight, own), own if scale is None else own * scale.view(())
 
-    def _rounded(self, tensor: Tensor, scaling: Scaling) -> Tensor:
+    def _scale_of(self, tensor: Tensor, headroom: float = 1) -> Tensor:
+        """What gives its values back once it is rounded."""
+        scale = torch.full((), _SMALLEST, dtype=torch.float32, device=tensor.device)
+        if self._kernels and rounding.can_read(tensor):
+            rounding.raise_scale(self._kernels, tensor, scale, headroom / FP8_LARGEST)
+            return scale
+        return scale.add_(_largest_of(tensor), alpha=headroom / FP8_LARGEST)
+
+    def _rounded(self, tensor: Tensor, scale: Tensor) -> Tensor:
         """As a matrix."""
+        if self._kernels and rounding.can_read(tensor):
+            return rounding.rounded(self._kernels, tensor, scale)
         channels = tensor.shape[-1]
-        return self.piece(rounding_name(channels), tensor.reshape(1, -1, channels), scaling.factors)[0]
+        factors = constant(1, (1, 1, channels), tensor.device) / scale
+        return self.piece(rounding_name(channels), tensor.reshape(1, -1, channels), factors)[0]
 
 
 def rows_of(x: Tensor) -> int:
     return x.numel() // x.shape[-1]
-
-
-def _scaling(tensor: Tensor, headroom: float = 1) -> Scaling:
-    scale = torch.add(constant(_SMALLEST, (), tensor.device), _largest_of(tensor), alpha=headroom / FP8_LARGEST)
-    return Scaling(scale, constant(1, (1, 1, tensor.shape[-1]), tensor.device) / scale)
 
 
 def _largest_of(tensor: Tensor) -> Tensor:
