@@ -1,6 +1,7 @@
 """The comparison with PyTorch: on the job's own call, at little cost, and fair to an engine that beats the host."""
 
 import copy
+import itertools
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -185,3 +186,11 @@ def test_a_short_part_is_not_judged_by_the_wait_for_its_first_kernel(monkeypatch
     monkeypatch.setattr(comparison, "now", now)
     call = SimpleNamespace(device=None, on_pytorch=lambda: launch(0.1, 10 if engine_ms > 10 else 1))
     assert comparison.race_in_a_row(lambda: launch(0.5, engine_ms), call) == pytest.approx(expected, abs=0.01)
+
+
+@pytest.mark.parametrize("disturbed", [0, 1, 8])
+def test_a_hiccup_of_the_hosts_wins_no_race_for_a_slower_block(monkeypatch, disturbed):
+    spent, calls = [], itertools.count()
+    monkeypatch.setattr(comparison, "now", lambda device: sum(spent) / 1000)
+    call = SimpleNamespace(device=None, on_pytorch=lambda: spent.append(6 if next(calls) == disturbed else 1.9))
+    assert comparison.race_in_a_row(lambda: spent.append(2.3), call) == pytest.approx((2.3, 1.9))

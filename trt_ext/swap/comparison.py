@@ -26,7 +26,7 @@ _MOST_FORGIVEN = 0.15  # However far the host is from fp32. SDXL's trained encod
 _TELLING_TIMESTEP = 400
 _CLEAR_LEAD = 0.9  # Of PyTorch's time. An engine that is no faster than this is timed several times.
 _TIMED_RUNS, _TIMING_SECONDS = 5, 0.4
-_SHORT_MS, _IN_A_ROW, _TIMED_ROWS = 8, 6, 3
+_LONG_MS, _IN_A_ROW, _TURNS = 8, 6, 3
 _READ_WEIGHTS = ("conv2d", "conv3d", "linear", "group_norm", "layer_norm", "prelu")
 _log = logging.getLogger("trt_ext")
 
@@ -111,13 +111,14 @@ def race(on_engine: Callable[[], object], call: Call) -> tuple[float, float]:
 def race_in_a_row(on_engine: Callable[[], object], call: Call) -> tuple[float, float]:
     """For a part of a network, whose Python runs while the GPU still works on the part before.
 
-    Timed alone, a short one can lose by the wait for its first kernel.
+    Timed alone, a short one can lose by the wait for its first kernel, or win by one hiccup of the other side's. So
+    the two take turns at several calls in a row, and each one's best turn counts.
     """
-    engine_ms, pytorch_ms = race(on_engine, call)
-    if engine_ms < pytorch_ms or pytorch_ms > _SHORT_MS:
-        return engine_ms, pytorch_ms
-    in_a_row = (functools.partial(_repeat, step) for step in (on_engine, call.on_pytorch))
-    engine_ms, pytorch_ms = (_milliseconds(steps, call.device, _TIMED_ROWS) / _IN_A_ROW for steps in in_a_row)
+    if _milliseconds(call.on_pytorch, call.device, 1) > _LONG_MS:
+        return race(on_engine, call)
+    in_a_row = [functools.partial(_repeat, step) for step in (on_engine, call.on_pytorch)]
+    turns = [[_milliseconds(steps, call.device, 1) for steps in in_a_row] for _ in range(_TURNS)]
+    engine_ms, pytorch_ms = (min(times) / _IN_A_ROW for times in zip(*turns, strict=True))
     return engine_ms, pytorch_ms
 
 
