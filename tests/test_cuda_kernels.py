@@ -14,9 +14,12 @@ from torch.nn import functional as F
 
 from trt_ext.engines import torch_kernels
 from trt_ext.engines.choices import size_class
-from trt_ext.engines.cuda import nvrtc, rounding, windows
+from trt_ext.engines.cuda import head_norm, nvrtc, rounding, windows
 from trt_ext.engines.cuda.group_norm import GroupNorm
 from trt_ext.errors import RunError
+from trt_ext.models.architecture import Dit
+from trt_ext.models.dit import rotations
+from trt_ext.models.dit.pieces import HeadNorm
 from trt_ext.swap.call import relative_error
 
 ROUNDING = 5e-4  # of a result to fp16
@@ -158,3 +161,53 @@ def test_the_rounding_kernels_get_only_what_they_can_read():
     assert rounding.can_read(x) and rounding.can_read(x[1:].half())
     others = x.float(), x[:, :16], x.view(-1)[4:68], x.view(-1, 4), x[:0]
     assert not any(map(rounding.can_read, others))
+
+
+def rotation_by(angles, form, partner):
+    """The form of the tables, and those tables, as each host makes them of [batch, tokens, 64] angles."""
+    cos, sin = angles.cos(), angles.sin()
+    if form == "complex":
+        return rotations.COMPLEX, [torch.stack([cos, sin], -1).flatten(2)]
+    rotation = rotations.usual(Dit("flux", 128, 128, is_diffusers=form == "cosines"), partner)
+    if form == "matrices":
+        return rotation, [torch.stack([cos, -sin, sin, cos], -1).flatten(2)]
+    return rotation, [torch.stack([each, each], -1 if partner == 1 else -2).flatten(2) for each in (cos, sin)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(("heads", "table_rows"), [(1, 1), (11, 2), (24, 1)])
+@pytest.mark.parametrize(
+    ("form", "partner"), [(None, 1), ("complex", 1), ("cosines", 1), ("cosines", 64), ("matrices", 1), ("matrices", 64)]
+)
+def test_a_head_norm_rotates_slices_of_wider_and_longer_tensors(form, partner, heads, table_rows, dtype):
+    if dtype == torch.bfloat16 and torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("this card has no bf16")
+    width, angles = 128 * heads, 3 * noise(table_rows, 7, 64).float()
+    x, gain = (300 * noise(2, 5, 3 * width)).to(dtype), noise(1, 1, 128).to(dtype)
+    expected = F.rms_norm(x[..., width : 2 * width].double().view(2, 5, heads, 128), [128], gain[0, 0].double(), 1e4)
+    rotation, tables = rotation_by(angles, form, partner) if form else (None, [])
+    if form:
+        axis, turns = (-1 if partner == 1 else -2), torch.exp(1j * angles[:, 2:, None].double())
+        turned = torch.complex(*expected.unflatten(3, (64, 2) if partner == 1 else (2, 64)).unbind(axis)) * turns
+        expected = torch.stack([turned.real, turned.imag], axis)
+    out, module = x.new_full((2, 8, width), torch.nan), nvrtc.module(x.device)
+    operands = x, gain, angles.new_full((1, 1, 1), 1e4), *(table[:, 2:] for table in tables)
+    assert head_norm.run(module, HeadNorm(width, rotation), out[:, 2:7], *operands)
+    assert relative_error(out[:, 2:7], expected.flatten(2)) < torch.finfo(dtype).eps / 2
+    assert out[:, :2].isnan().all() and out[:, 7].isnan().all()
+
+
+def test_a_head_norm_leaves_what_it_cannot_read_to_the_piece():
+    x, gain, epsilon = torch.zeros(2, 3, 128).half(), torch.zeros(1, 1, 128).half(), torch.zeros(1, 1, 1)
+    rotation, (cos, sin) = rotation_by(torch.zeros(2, 3, 64), "cosines", 1)
+    shifted, spread = torch.zeros(2, 3, 136).half()[..., 4:132], torch.zeros(2, 3, 256)[..., ::2]
+    for operands in (
+        (x, shifted, gain, epsilon, cos, sin),
+        (shifted, x, gain, epsilon, cos, sin),
+        (x.float(), x.float(), gain.float(), epsilon, cos, sin),
+        (x, x, gain.expand(2, 1, 128), epsilon, cos, sin),
+        (x, x, gain, epsilon, cos, sin[:1]),
+        (x, x, gain, epsilon, spread, spread),
+    ):
+        assert not head_norm.run(None, HeadNorm(0, rotation), *operands)

@@ -19,6 +19,7 @@ from tiny_dit import FAMILIES, accelerated, error, inputs, through
 from trt_ext import accelerate
 from trt_ext.engines import memory
 from trt_ext.engines.cache import EngineCache
+from trt_ext.engines.cuda import nvrtc
 from trt_ext.engines.loaded import LoadedEngine
 from trt_ext.engines.profile import Profile
 from trt_ext.engines.reference_runner import ReferenceRunner
@@ -122,6 +123,15 @@ def test_in_16_bits_it_is_as_near_to_fp32_as_the_host_is(family, runner, common_
     exact = through(network.float(), wide)
     assert (swap.share, ours.dtype) == (1, dtype)
     assert relative_error(ours, exact) < 1.5 * relative_error(on_host, exact)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("runner", ["tensorrt"], indirect=True)
+@each_family
+def test_without_our_kernels_the_pieces_do_all(network, swap, runner, monkeypatch):
+    monkeypatch.setattr(nvrtc, "module", lambda device: None)
+    assert error(network, inputs(network)) < CLOSE[runner]
+    assert swap.share == 1
 
 
 @each_family

@@ -5,13 +5,13 @@ import pytest
 import test_transformers
 import tiny_dit
 import torch
-from test_transformers import each_family, spoiling
+from test_transformers import each_family
 from tiny_dit import accelerated, error, inputs, through
 
 from trt_ext.engines.cuda import nvrtc
 from trt_ext.engines.loaded import LoadedEngine
 from trt_ext.hosts.diffusers.transformers import TransformerTranslator
-from trt_ext.swap.blocks.fp8 import _largest_of
+from trt_ext.swap.blocks.fp8 import Fp8Ops, _largest_of
 from trt_ext.swap.call import relative_error
 from trt_ext.swap.reasons import Why
 from trt_ext.webui import infotext
@@ -194,7 +194,12 @@ def test_a_patch_on_the_layers_class_is_not_bypassed(network, swap, runner, monk
 
 
 def test_where_fp8_is_wrong_the_blocks_run_without_it(network, swap, runner, monkeypatch):
-    spoiling(monkeypatch, "round 256", lambda out: out.view(torch.uint8).bitwise_and_(0x7F))
+    own = Fp8Ops._rounded
+
+    def without_signs(*given):
+        return own(*given).view(torch.uint8).bitwise_and(0x7F).view(torch.float8_e4m3fn)
+
+    monkeypatch.setattr(Fp8Ops, "_rounded", without_signs)
     assert error(network, inputs(network)) < test_transformers.CLOSE[runner]
     assert swap.share == 1
     assert swap.fp8_reason.startswith(Why.WRONG.value)

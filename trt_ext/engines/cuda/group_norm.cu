@@ -13,21 +13,6 @@ struct Norm {
     float epsilon, scale;           // `scale` multiplies `first`, `second` and the result
 };
 
-__device__ float widened(unsigned short half) {
-    float value;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
-    return value;
-}
-
-__device__ float2 unpacked(unsigned pair) { return make_float2(widened(pair & 0xffff), widened(pair >> 16)); }
-
-__device__ unsigned packed(float low, float high) {
-    unsigned pair;
-    asm("{.reg .f16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h};}"
-        : "=r"(pair) : "f"(low), "f"(high));
-    return pair;
-}
-
 // One pair of channels, in this block's row of the batch.
 struct Pair {
     float2 offset, factor, shift;

@@ -17,7 +17,7 @@ from ...runtime.gpu import driver
 from ..memory import current_stream
 
 # They are read as one, and include no header, since torch brings NVRTC without any.
-_SOURCES = ("group_norm.cu", "windows.cu", "rounding.cu")
+_SOURCES = ("halves.cu", "group_norm.cu", "windows.cu", "rounding.cu", "head_norm.cu")
 _OUT_OF_MEMORY = 2  # a CUresult
 _log = logging.getLogger("trt_ext")
 

@@ -8,10 +8,6 @@ struct Rounding {
     float factor;    // the scale for a largest value of 1
 };
 
-__device__ float2 values_of(const Rounding& r, unsigned pair) {
-    return r.is_bf16 ? make_float2(__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)) : unpacked(pair);
-}
-
 // Without their signs, floats are in the order of their bits, with infinity and NaN on top.
 __device__ unsigned larger_bits(unsigned pair) { return max(pair & 0x7fff, pair >> 16 & 0x7fff); }
 
@@ -28,7 +24,7 @@ extern "C" __global__ void raise_scale(Rounding r) {
             bits = max(bits, max(max(larger_bits(c.x), larger_bits(c.y)), max(larger_bits(c.z), larger_bits(c.w))));
         }
         for (int distance = 16; distance; distance /= 2) bits = max(bits, __shfl_xor_sync(~0u, bits, distance));
-        if (bits < (r.is_bf16 ? 0x7f80 : 0x7c00)) largest = fmaxf(largest, values_of(r, bits).x);
+        if (bits < (r.is_bf16 ? 0x7f80 : 0x7c00)) largest = fmaxf(largest, values_of(r.is_bf16, bits).x);
     }
     if (threadIdx.x % 32 == 0) atomicMax((unsigned*)r.scale, __float_as_uint(largest * r.factor));
 }
@@ -36,7 +32,7 @@ extern "C" __global__ void raise_scale(Rounding r) {
 __device__ unsigned in_fp8(const Rounding& r, unsigned pair, float factor) {
     unsigned short bytes = 0;
 #if __CUDA_ARCH__ >= 890  // Older cards have no FP8, and are never asked for it.
-    const float2 x = values_of(r, pair);
+    const float2 x = values_of(r.is_bf16, pair);
     asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(x.y * factor), "f"(x.x * factor));
 #endif
     return bytes;

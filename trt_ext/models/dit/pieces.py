@@ -22,10 +22,18 @@ class Operand(NamedTuple):
     is_vector: bool = False  # It has one value for all tokens.
 
 
+class HeadNorm(NamedTuple):
+    """What `head_norm` computes, for the kernel of ours that does the same."""
+
+    start: int
+    rotation: Rotation | None
+
+
 class Piece(NamedTuple):
     write: Callable[..., str]  # gets the graph and the operands, all in fp32
     operands: tuple[Operand, ...]
     result: Operand
+    head_norm: HeadNorm | None = None
 
 
 def graph_of(pieces: Mapping[str, Piece], dtype: str) -> Graph:
@@ -94,7 +102,8 @@ def head_norm(width: int, rotation: Rotation | None, source: int | None = None, 
         return g.op("Reshape", h, g.ints(0, width))
 
     tables = [Operand(channels, "float32") for channels in rotation.channels] if rotation else []
-    return Piece(write, (Operand(source or width), vector(HEAD), EPSILON, *tables), Operand(width))
+    operands = Operand(source or width), vector(HEAD), EPSILON, *tables
+    return Piece(write, operands, Operand(width), HeadNorm(start if source else 0, rotation))
 
 
 def rms_norm(g: Graph, x: str, epsilon: str) -> str:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from ...graph.nodes import Graph
 from ..architecture import Dit
@@ -13,47 +13,52 @@ if TYPE_CHECKING:
 
 HEAD = 128  # channels
 NEIGHBOURS, HALVES = 1, HEAD // 2  # Channel i is rotated together with channel i ^ this.
+_IN_ORDER, _UNSIGNED = tuple(range(HEAD)), (1,) * HEAD
 
 
-class Rotation(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Rotation:
     """One form of tables. Each is [batch, length, channels], in fp32."""
 
     partner: int
     channels: tuple[int, ...]  # of each table
-    factors: Callable[..., tuple[str, str]]  # from the graph and the tables: each channel's own, and its partner's
+    own: tuple[int, ...]  # For each channel, where its own factor is in the first table.
+    other: tuple[int, ...]  # Where that for its partner is in the last.
+    signs: tuple[int, ...]  # of the latter
+
+    def factors(self, g: Graph, *tables: str) -> tuple[str, str]:
+        own, other = _gathered(g, tables[0], self.own), _gathered(g, tables[-1], self.other)
+        return own, other if self.signs == _UNSIGNED else g.op("Mul", other, g.constant(self.signs, "float32"))
 
 
 def usual(design: Dit, partner: int = NEIGHBOURS) -> Rotation:
     """The form that `of_cosines` gives in diffusers, and `of_matrices` in a WebUI."""
-
-    def from_cosines(g: Graph, cosines: str, sines: str) -> tuple[str, str]:
-        return cosines, _signed(g, sines, partner)
-
-    def from_matrices(g: Graph, table: str) -> tuple[str, str]:
-        places = [divmod(i, 2) if partner == NEIGHBOURS else divmod(i, HALVES)[::-1] for i in range(HEAD)]
-        own = _gathered(g, table, [4 * pair + 3 * row for pair, row in places])
-        return own, _gathered(g, table, [4 * pair + 1 + row for pair, row in places])
-
-    if design.is_diffusers:
-        return Rotation(partner, (HEAD, HEAD), from_cosines)
-    return Rotation(partner, (2 * HEAD,), from_matrices)
+    return _USUAL[design.is_diffusers, partner]
 
 
-def _from_complex(g: Graph, table: str) -> tuple[str, str]:
-    cosines, sines = (_gathered(g, table, [i - i % 2 + part for i in range(HEAD)]) for part in (0, 1))
-    return cosines, _signed(g, sines, NEIGHBOURS)
+def _cosines(partner: int) -> Rotation:
+    return Rotation(partner, (HEAD, HEAD), _IN_ORDER, _IN_ORDER, _signs(partner))
 
 
-COMPLEX = Rotation(NEIGHBOURS, (HEAD,), _from_complex)
+def _matrices(partner: int) -> Rotation:
+    places = [divmod(i, 2) if partner == NEIGHBOURS else divmod(i, HALVES)[::-1] for i in range(HEAD)]
+    own, other = zip(*((4 * pair + 3 * row, 4 * pair + 1 + row) for pair, row in places), strict=True)
+    return Rotation(partner, (2 * HEAD,), own, other, _UNSIGNED)
 
 
-def _gathered(g: Graph, table: str, channels: list[int]) -> str:
-    return g.op("Gather", table, g.ints(*channels), axis=1)
-
-
-def _signed(g: Graph, sines: str, partner: int) -> str:
+def _signs(partner: int) -> tuple[int, ...]:
     """The first of a pair subtracts its partner."""
-    return g.op("Mul", sines, g.constant([1 if i & partner else -1 for i in range(HEAD)], "float32"))
+    return tuple(1 if i & partner else -1 for i in range(HEAD))
+
+
+def _gathered(g: Graph, table: str, places: tuple[int, ...]) -> str:
+    return table if places == _IN_ORDER else g.op("Gather", table, g.ints(*places), axis=1)
+
+
+_USUAL = {(form is _cosines, each): form(each) for form in (_cosines, _matrices) for each in (NEIGHBOURS, HALVES)}
+COMPLEX = Rotation(
+    NEIGHBOURS, (HEAD,), tuple(i & ~1 for i in _IN_ORDER), tuple(i | 1 for i in _IN_ORDER), _signs(NEIGHBOURS)
+)
 
 
 def of_matrices(table: Tensor) -> list[Tensor]:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module, functional
 
-from ...engines.cuda import nvrtc, rounding
+from ...engines.cuda import rounding
 from ...models.dit.pieces import FP8_LARGEST, rounding_name
 from ..reach import Reach, Reaches
 from ..stamp import versions
@@ -66,7 +66,6 @@ class Fp8Ops(BlockOps):
         super().__init__(plain.block, plain.modules, plain.pieces, plain.attention, plain.rules)
         self.rounded = 0  # So many products have run in FP8.
         self._linears, self._scales, self._fewest_rows = linears, scales, min(rows, _FEWEST_ROWS)
-        self._kernels = nvrtc.module(self.pieces.device)  # Without them, torch measures and a piece rounds.
 
     def layer(self, path: str, x: Tensor) -> Tensor:
         """It stays in 16 bits, but is spared the merging of its LoRAs."""
@@ -110,15 +109,15 @@ class Fp8Ops(BlockOps):
     def _scale_of(self, tensor: Tensor, headroom: float = 1) -> Tensor:
         """What gives its values back once it is rounded."""
         scale = torch.full((), _SMALLEST, dtype=torch.float32, device=tensor.device)
-        if self._kernels and rounding.can_read(tensor):
-            rounding.raise_scale(self._kernels, tensor, scale, headroom / FP8_LARGEST)
+        if self.pieces.kernels and rounding.can_read(tensor):
+            rounding.raise_scale(self.pieces.kernels, tensor, scale, headroom / FP8_LARGEST)
             return scale
         return scale.add_(_largest_of(tensor), alpha=headroom / FP8_LARGEST)
 
     def _rounded(self, tensor: Tensor, scale: Tensor) -> Tensor:
         """As a matrix."""
-        if self._kernels and rounding.can_read(tensor):
-            return rounding.rounded(self._kernels, tensor, scale)
+        if self.pieces.kernels and rounding.can_read(tensor):
+            return rounding.rounded(self.pieces.kernels, tensor, scale)
         channels = tensor.shape[-1]
         factors = constant(1, (1, 1, channels), tensor.device) / scale
         return self.piece(rounding_name(channels), tensor.reshape(1, -1, channels), factors)[0]

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter, functional
 
+from ...engines.cuda import head_norm, nvrtc
 from ...engines.loaded import LoadedEngine
 from ...engines.program import Sizes
 from ...engines.torch_kernels import HostAttention, by_head
@@ -31,6 +32,7 @@ class Pieces:
         self, engine: LoadedEngine, by_name: Mapping[str, Piece], dtype: torch.dtype, device: torch.device
     ) -> None:
         self.engine, self.dtype, self.device = engine, dtype, device
+        self.kernels = nvrtc.module(device)  # Without them, the engine's pieces do their work.
         self._by_name = by_name
         self._results: dict[object, tuple[Sizes, torch.dtype]] = {}  # for the forms of operands that were found to fit
 
@@ -41,7 +43,9 @@ class Pieces:
             result = self._results[forms] = self._result(self._by_name[name], operands)
         if out is None:
             out = torch.empty(result[0], dtype=result[1], device=self.device)
-        self.engine.run_piece(name, operands, out)
+        norm = self._by_name[name].head_norm
+        if not (norm and self.kernels and head_norm.run(self.kernels, norm, out, *operands)):
+            self.engine.run_piece(name, operands, out)
         return out
 
     def _result(self, piece: Piece, operands: Sequence[Tensor]) -> tuple[Sizes, torch.dtype]:
