@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple, Protocol
 
 import torch
@@ -119,9 +119,10 @@ class Schedule:
         self._scratch_bytes = max(each.scratch_bytes for each in shaped.values())
         tensors |= {**self.ends, _SCRATCH: ((self._scratch_bytes,), "uint8")}
         lifetimes |= dict.fromkeys([_SCRATCH, *(ends if holds_ends else ())], (0, len(program.steps)))
-        sizes = {name: math.prod(tensors[name][0]) * ITEM_BYTES[tensors[name][1]] for name in lifetimes}
-        offsets, self.bytes = memory.lay_out(sizes, lifetimes)
-        self._slots = {name: _Slot(offset, *tensors[name]) for name, offset in offsets.items()}
+        bytes_of = {(shape, dtype): math.prod(shape) * ITEM_BYTES[dtype] for shape, dtype in {*tensors.values()}}
+        offsets, self.bytes = memory.lay_out({name: bytes_of[tensors[name]] for name in lifetimes}, lifetimes)
+        slot = cache(_Slot)  # Few differ, and each object that stays brings the next full garbage collection nearer.
+        self._slots = {name: slot(offset, *tensors[name]) for name, offset in offsets.items()}
 
     @property
     def has_contests(self) -> bool:
