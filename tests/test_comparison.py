@@ -100,6 +100,17 @@ def test_a_vae_is_compared_once_for_a_class_of_sizes_so_a_new_size_gains_at_once
         assert seen.pytorch
 
 
+def test_a_size_is_compared_only_where_it_is_odd_at_another_level_that_is_halved(reference, seen, tmp_path):
+    unet, compared = tiny.unet(tiny.SDXL), []
+    assert len(unet.down_blocks) == 3
+    with tiny.swapped(unet, tmp_path, RUNNER, build=True):
+        for height in (16, 20, 18, 22, 17, 21, 19):
+            seen.pytorch.clear()
+            Inputs.random(unet, Shape(2, height, 32, 77)).through(unet)
+            compared += [height] * bool(seen.pytorch)
+    assert compared == [16, 18, 17, 19]
+
+
 def test_precise_kernels_are_tried_before_giving_up_and_kept_for_those_weights_alone(unet, seen, tmp_path):
     sound = copy.deepcopy(unet)
     sound.conv_out.bias.neg_()

@@ -16,6 +16,7 @@ from ..engines import memory
 from ..engines.cache import Entry
 from ..engines.choices import size_class
 from ..engines.profile import Profile, Shape
+from ..models.architecture import Architecture
 from . import verdicts
 from .call import Call, Result
 from .comparison import Run, compare, race, telling
@@ -150,8 +151,11 @@ class Check:
         call, shape = self._call, self._call.shape
         sizes: object = shape
         if not Profile.default(entry.family).misses(shape):
-            kind = shape.batch == 1, shape.height % 8, shape.width % 8, size_class(shape.batch * shape.tokens)
-            sizes = _class_of(shape), call.model.is_sampled and kind
+            sizes = _class_of(shape)
+            if isinstance(call.design, Architecture):
+                period = 2 ** call.design.skips[-1][1]
+                odd_levels = shape.height % period, shape.width % period
+                sizes = sizes, shape.batch == 1, odd_levels, size_class(shape.batch * shape.tokens)
         common = entry, call.network.inspection.revision, call.dtype, self.is_precise(entry)
         return (common, sizes), (common, self._checkpoint)
 
