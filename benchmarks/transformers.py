@@ -107,7 +107,7 @@ def timing_blocks(family: str, network: Any) -> Iterator[dict[str, list[float]]]
     names = {blocks: name for name, blocks in lists_of(family, network).items()}
 
     def now() -> float:
-        if network.device.type == "cuda":
+        if torch.cuda.is_initialized():
             torch.cuda.synchronize()
         return 1000 * time.perf_counter()
 
