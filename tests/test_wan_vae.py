@@ -67,7 +67,8 @@ def through(vae, half, inputs):
 def assert_on_engine(swap, vae, half, runner, inputs):
     result, used = through(vae, half, inputs), getattr(swap, f"vae_{half}")
     assert (used.runner, used.reason, used.pytorch_calls, result.dtype) == (runner, None, 0, vae.dtype)
-    expected = through(copy.deepcopy(vae).float(), half, inputs)
+    # On a GPU, torch's fp32 attention refuses the strides that diffusers gives a latent of one pixel.
+    expected = through(copy.deepcopy(vae).float().cpu(), half, inputs).to(result.device)
     assert result.shape == expected.shape
     assert relative_error(result, expected) < (0.03 if vae.dtype == torch.bfloat16 else tiny.TOLERANCE[runner])
     return result
