@@ -23,6 +23,10 @@ def test_each_region_gets_its_own_lora(webui, plain):
 
     (on, text), (off, _) = picture(True), picture(False)
     assert_agree(on, off)
-    assert ENGINE in text and "% with PyTorch (changing)" in text
+    if webui.is_a1111:  # There it has the host keep LoRAs unmerged.
+        assert "UNet runner: PyTorch (feature)" in text
+    else:  # In reForge it replaces the forward of all linear layers.
+        is_forge = "forge_unet_storage_dtype" in webui.ask("/sdapi/v1/options")
+        assert ENGINE in text and f"% with PyTorch ({'changing' if is_forge else 'sd-webui-regional-prompter'})" in text
     assert differs(off, picture(False, "a cat BREAK a dog")[0])
     webui.assert_plain(plain)

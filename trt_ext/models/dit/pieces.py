@@ -95,7 +95,7 @@ def head_norm(width: int, rotation: Rotation | None, source: int | None = None, 
     def write(g: Graph, h: str, gain: str, epsilon: str, *tables: str) -> str:
         h = g.op("Reshape", nn.part(g, h, 1, start, width) if source else h, g.ints(0, width // HEAD, HEAD))
         h = g.op("Mul", rms_norm(g, h, epsilon), gain)
-        if rotation:  # A Gather takes 0.14 ms of a Flux block on an H100, where slicing and joining takes 0.37.
+        if rotation:  # A Gather is faster than slicing and joining.
             own, other = (g.op("Unsqueeze", table, g.ints(1)) for table in rotation.factors(g, *tables))
             partners = g.op("Gather", h, g.ints(*(index ^ rotation.partner for index in range(HEAD))), axis=2)
             h = g.op("Add", g.op("Mul", h, own), g.op("Mul", partners, other))
