@@ -25,6 +25,7 @@ from trt_ext.swap.call import relative_error
 ROUNDING = 5e-4  # of a result to fp16
 # A1111's torch has the first. Each is tried on the oldest and the newest card that it knows.
 RELEASES = [("nvidia-cuda-nvrtc-cu12==12.1.105", (9, 0)), ("nvidia-cuda-nvrtc==13.0.88", (12, 0))]
+RELEASES += [("nvidia-cuda-nvrtc-cu11==11.8.89", (8, 9))]  # It knows that card, but not its FP8.
 
 
 def kernels(name):
@@ -45,7 +46,7 @@ def run(kernel, shape, *operands):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names the files of Linux")
-@pytest.mark.parametrize(("wheel", "newest"), RELEASES, ids=["12.1", "13.0"])
+@pytest.mark.parametrize(("wheel", "newest"), RELEASES, ids=["12.1", "13.0", "11.8"])
 def test_the_sources_compile(wheel, newest, tmp_path):
     subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", tmp_path, wheel], check=True)
     libraries = [ctypes.CDLL(min(tmp_path.rglob(f"{name}.so.*"))) for name in ("libnvrtc-builtins", "libnvrtc")]
@@ -204,6 +205,7 @@ def test_a_head_norm_leaves_what_it_cannot_read_to_the_piece():
     shifted, spread = torch.zeros(2, 3, 136).half()[..., 4:132], torch.zeros(2, 3, 256)[..., ::2]
     for operands in (
         (x, shifted, gain, epsilon, cos, sin),
+        (x, x[:1], gain, epsilon, cos[:1], sin[:1]),
         (shifted, x, gain, epsilon, cos, sin),
         (x.float(), x.float(), gain.float(), epsilon, cos, sin),
         (x, x, gain.expand(2, 1, 128), epsilon, cos, sin),

@@ -348,6 +348,13 @@ def test_one_huge_token_hides_no_fault_in_the_others():
     assert expectation.excess([lazy], FP8_TOLERANCE) == pytest.approx(1, abs=1e-3)
 
 
+def test_without_memory_for_our_kernels_the_host_runs(network, swap, monkeypatch):
+    through(network, inputs(network))
+    monkeypatch.setattr(nvrtc, "module", Mock(side_effect=torch.cuda.OutOfMemoryError("No VRAM.")))
+    assert error(network, inputs(network)) == 0
+    assert swap.reason.startswith(Why.NO_MEMORY.value)
+
+
 def test_after_a_failure_the_host_runs_the_rest_until_the_next_prompt(network, swap, runner, monkeypatch):
     def fail(out):
         raise RunError("No luck.")

@@ -21,7 +21,7 @@ __device__ float2 values_of(bool is_bf16, unsigned pair) {
 
 __device__ unsigned pair_of(bool is_bf16, float low, float high) {
     unsigned pair = 0;
-#if __CUDA_ARCH__ >= 800  // Older cards have no bf16, and are never asked for it.
+#if __CUDA_ARCH__ >= 800  // Older cards have no bf16, and get no engine for it.
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
 #endif
     return is_bf16 ? pair : packed(low, high);

@@ -29,7 +29,8 @@ def run(module: Module, norm: HeadNorm, out: Tensor, x: Tensor, gain: Tensor, ep
     """Fills `out`, unless an operand lies otherwise than the kernel can read it. The caller has checked their forms."""
     (rows, tokens, width), rotation = out.shape, norm.rotation
     is_readable = _is_in_chunks(x) and _is_in_chunks(out) and gain.numel() == HEAD and gain.is_contiguous()
-    if not (is_readable and epsilon.numel() == 1 and 0 < rows <= _MOST_ROWS and tokens):
+    fits = x.shape[:2] == (rows, tokens) and 0 < rows <= _MOST_ROWS and tokens
+    if not (is_readable and fits and epsilon.numel() == 1):
         return False
     addresses, strides = [0, 0, 0], (0, 0)
     if rotation:

@@ -56,7 +56,7 @@ def module(device: torch.device) -> Module | None:
     try:
         return Module(compiling(device).result(), device)
     except (OSError, RunError) as error:
-        _log.warning("Each step will be slower, since group norms must run on TensorRT's general kernels. %s", error)
+        _log.warning("Each step will be slower, since norms must run on TensorRT's general kernels. %s", error)
         return None
 
 

@@ -31,7 +31,7 @@ extern "C" __global__ void raise_scale(Rounding r) {
 
 __device__ unsigned in_fp8(const Rounding& r, unsigned pair, float factor) {
     unsigned short bytes = 0;
-#if __CUDA_ARCH__ >= 890  // Older cards have no FP8, and are never asked for it.
+#if __CUDA_ARCH__ >= 890 && __CUDACC_VER_MAJOR__ >= 12  // With an older card or compiler, this kernel is not used.
     const float2 x = values_of(r.is_bf16, pair);
     asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(x.y * factor), "f"(x.x * factor));
 #endif

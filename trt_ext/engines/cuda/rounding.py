@@ -12,6 +12,7 @@ from .nvrtc import Module
 
 _CHUNK, _CHUNK_BYTES, _WARP = 8, 16, 32  # as the source has them
 _THREADS, _BLOCKS_A_PROCESSOR = 256, 8
+_COMPILES_FP8 = not str(torch.version.cuda).startswith("11.")
 
 
 class _Rounding(ctypes.Structure):
@@ -24,7 +25,7 @@ class _Rounding(ctypes.Structure):
 
 def can_read(x: Tensor) -> bool:
     is_whole = x.is_contiguous() and not (x.data_ptr() % _CHUNK_BYTES or x.shape[-1] % _CHUNK)
-    return is_whole and x.dtype in (torch.float16, torch.bfloat16) and x.numel() > 0
+    return _COMPILES_FP8 and is_whole and x.dtype in (torch.float16, torch.bfloat16) and x.numel() > 0
 
 
 def raise_scale(module: Module, x: Tensor, scale: Tensor, factor: float) -> None:

@@ -62,7 +62,7 @@ def code_of(trust: Trust, kind: type) -> Reach:
 
 class Fp8Ops(BlockOps):
     def __init__(self, plain: BlockOps, linears: Mapping[str, Linear], scales: Scales, rows: int) -> None:
-        """`rows` are the picture's tokens in the whole batch."""
+        """`rows` are those of the block's longest stream, in the whole batch. Its products are always rounded."""
         super().__init__(plain.block, plain.modules, plain.pieces, plain.attention, plain.rules)
         self.rounded = 0  # So many products have run in FP8.
         self._linears, self._scales, self._fewest_rows = linears, scales, min(rows, _FEWEST_ROWS)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from operator import attrgetter
 from typing import Any
 
@@ -32,9 +32,13 @@ class Pieces:
         self, engine: LoadedEngine, by_name: Mapping[str, Piece], dtype: torch.dtype, device: torch.device
     ) -> None:
         self.engine, self.dtype, self.device = engine, dtype, device
-        self.kernels = nvrtc.module(device)  # Without them, the engine's pieces do their work.
         self._by_name = by_name
         self._results: dict[object, tuple[Sizes, torch.dtype]] = {}  # for the forms of operands that were found to fit
+
+    @cached_property
+    def kernels(self) -> nvrtc.Module | None:
+        """Without them, the engine's pieces do their work. They load within a block, where PyTorch can step in."""
+        return nvrtc.module(self.device)
 
     def run(self, name: str, *operands: Tensor, out: Tensor | None = None) -> Tensor:
         """Raises `Refused` for operands that PyTorch would broadcast or promote in a way that the piece does not."""
