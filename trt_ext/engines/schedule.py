@@ -119,8 +119,8 @@ class Schedule:
         self._scratch_bytes = max(each.scratch_bytes for each in shaped.values())
         tensors |= {**self.ends, _SCRATCH: ((self._scratch_bytes,), "uint8")}
         lifetimes |= dict.fromkeys([_SCRATCH, *(ends if holds_ends else ())], (0, len(program.steps)))
-        bytes_of = {(shape, dtype): math.prod(shape) * ITEM_BYTES[dtype] for shape, dtype in {*tensors.values()}}
-        offsets, self.bytes = memory.lay_out({name: bytes_of[tensors[name]] for name in lifetimes}, lifetimes)
+        sizes = {name: math.prod(tensors[name][0]) * ITEM_BYTES[tensors[name][1]] for name in lifetimes}
+        offsets, self.bytes = memory.lay_out(sizes, lifetimes)
         slot = cache(_Slot)  # Few differ, and each object that stays brings the next full garbage collection nearer.
         self._slots = {name: slot(offset, *tensors[name]) for name, offset in offsets.items()}
 

@@ -51,13 +51,12 @@ class TransformerTranslator(BlockTranslator):
         prompt = next(tensors_in([given.get("encoder_hidden_states"), given.get("cap_feats")]), None)
         time = next((float(each.max()) for each in tensors_in([given.get("timestep"), given.get("t")])), math.nan)
         stride, self._time = time - self._time, time
+        begins_a_pass = stride * self._stride < 0
         if prompt is not None and not any(each() is prompt for each in self._prompts):
             self._prompts.append(weakref.ref(prompt))
-        elif not stride * self._stride < 0:
-            self._stride = stride or self._stride
-            return Change.NONE
-        self._stride = 0
-        return Change.NEW_PASS
+            begins_a_pass = True
+        self._stride = 0 if begins_a_pass else stride or self._stride
+        return Change.NEW_PASS if begins_a_pass else Change.NONE
 
     def weights_mark(self) -> object:
         return [(name, id(config)) for name, config in getattr(self.module, "peft_config", {}).items()]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cache
 from typing import TYPE_CHECKING
 
 from ...graph.nodes import Graph
@@ -33,13 +34,15 @@ class Rotation:
 
 def usual(design: Dit, partner: int = NEIGHBOURS) -> Rotation:
     """The form that `of_cosines` gives in diffusers, and `of_matrices` in a WebUI."""
-    return _USUAL[design.is_diffusers, partner]
+    return _cosines(partner) if design.is_diffusers else _matrices(partner)
 
 
+@cache
 def _cosines(partner: int) -> Rotation:
     return Rotation(partner, (HEAD, HEAD), _IN_ORDER, _IN_ORDER, _signs(partner))
 
 
+@cache
 def _matrices(partner: int) -> Rotation:
     places = [divmod(i, 2) if partner == NEIGHBOURS else divmod(i, HALVES)[::-1] for i in range(HEAD)]
     own, other = zip(*((4 * pair + 3 * row, 4 * pair + 1 + row) for pair, row in places), strict=True)
@@ -55,7 +58,6 @@ def _gathered(g: Graph, table: str, places: tuple[int, ...]) -> str:
     return table if places == _IN_ORDER else g.op("Gather", table, g.ints(*places), axis=1)
 
 
-_USUAL = {(form is _cosines, each): form(each) for form in (_cosines, _matrices) for each in (NEIGHBOURS, HALVES)}
 COMPLEX = Rotation(
     NEIGHBOURS, (HEAD,), tuple(i & ~1 for i in _IN_ORDER), tuple(i | 1 for i in _IN_ORDER), _signs(NEIGHBOURS)
 )
