@@ -317,6 +317,18 @@ def test_sequential_offloading_is_taken_a_part_at_a_time(unet, runner, common_ca
     assert all(weight.is_meta for weight in unet.parameters())
 
 
+@pytest.mark.parametrize("is_offloaded", [False, True])
+def test_after_a_pass_the_graphs_stay_only_if_no_weights_are_offloaded(is_offloaded, swap, unet, runner, monkeypatch):
+    asked = []
+    monkeypatch.setattr(torch.nn.Parameter, "is_cuda", property(lambda weight: not weight.is_meta), raising=False)
+    if is_offloaded:
+        accelerate.cpu_offload(unet.mid_block.resnets[0].conv1, execution_device=unet.device)
+    assert_matches(swap, unet, runner)
+    monkeypatch.setattr(memory, "vacate_if_due", lambda device, host_offloads: asked.append(host_offloads))
+    swap.release_memory()
+    assert asked == [is_offloaded]
+
+
 def test_a_patch_beneath_an_offloading_or_casting_hook_is_seen(swap, unet, runner, slices):
     first, second = (block.conv1 for block in unet.mid_block.resnets)
     for layer in (first, second):

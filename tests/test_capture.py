@@ -94,7 +94,7 @@ def test_between_passes_no_size_keeps_a_buffer(common_cache):
             del inputs
             swap.release_memory()
             held.append(torch.cuda.memory_allocated())
-    assert (swap.engine_calls, len(set(held))) == (4, 1)
+    assert (swap.engine_calls, held) == (4, held[:1] * 4)
 
 
 def test_callers_on_two_streams_take_turns_on_the_workspace(common_cache):

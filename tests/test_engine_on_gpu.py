@@ -41,10 +41,13 @@ def cuda_calls(step):
 def test_a_steady_step_is_one_graph_with_no_allocation_or_wait(engine, unet):
     feed, weights = Inputs.random(unet, tiny.SHAPE).feed(unet), weights_of(unet)
     for _ in range(2):
-        engine.infer(feed, weights=weights)
+        result = engine.infer(feed, weights=weights)["latent"]
     calls = cuda_calls(lambda: engine.infer(feed, weights=weights))
     assert calls.count("cudaGraphLaunch") == 1
-    assert not [name for name in calls if any(word in name for word in ("Malloc", "Synchronize", "BeginCapture"))]
+    # Under cudaMallocAsync torch asks the driver for every tensor, and so for the result.
+    for_the_result = [name for name in cuda_calls(result.clone) if "MallocAsync" in name]
+    costly = [name for name in calls if any(word in name for word in ("Malloc", "Synchronize", "BeginCapture"))]
+    assert costly == for_the_result
     weights["out.2.bias"] = weights["out.2.bias"] + 1
     assert any("BeginCapture" in name for name in cuda_calls(lambda: engine.infer(feed, weights=weights)))
 

@@ -12,12 +12,13 @@ import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ..errors import RunError
 from ..runtime.gpu import driver
+from . import allocations
 
 # These of `torch._C` stand behind `synchronize`, `empty_cache` and `ipc_collect`, however a caller has imported those.
 _BREAK_A_CAPTURE = (
@@ -33,6 +34,21 @@ class BrokenCapture(RunError):
     """Something outside the work has ended the capture. Torch is usable again, and another try may succeed."""
 
 
+class Graph(NamedTuple):
+    """A CUDA graph, with what must outlive it beside the addresses that it was given."""
+
+    recorded: torch.cuda.CUDAGraph
+    allocations: dict[int, int]
+    thread: threading.Thread  # Up to torch 2.9, cuDNN's plans go with it, and a WebUI ends its idle threads.
+
+    @property
+    def is_intact(self) -> bool:
+        return self.thread.is_alive() and allocations.are_alive(self.allocations)
+
+    def replay(self) -> None:
+        self.recorded.replay()
+
+
 class Pool:
     """The memory that PyTorch's kernels take inside CUDA graphs. It goes back when nobody holds this or its graphs.
 
@@ -44,7 +60,7 @@ class Pool:
         self._stream, self._id = stream, torch.cuda.graph_pool_handle()
         self._first = self.capture(self._trifle)  # torch ends a pool that has no graph
 
-    def capture(self, work: Callable[[], object]) -> torch.cuda.CUDAGraph:
+    def capture(self, work: Callable[[], object]) -> Graph:
         """Raises `BrokenCapture`, or whatever `work` raises by its own fault."""
         graph = torch.cuda.CUDAGraph()
         with _other_threads_waiting(), _no_garbage_collection(), torch.cuda.stream(self._stream):
@@ -52,10 +68,11 @@ class Pool:
             graph.capture_begin(self._id, capture_error_mode="thread_local")
             try:
                 work()
+                tied_to = allocations.in_capture(self._stream.cuda_stream)
             finally:
                 _free_cublas_memory_outside_pools()
                 self._end(graph)
-        return graph
+        return Graph(graph, tied_to, threading.current_thread())
 
     def _end(self, graph: torch.cuda.CUDAGraph) -> None:
         try:

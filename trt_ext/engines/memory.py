@@ -41,6 +41,7 @@ class Workspace:
         self._owner = self.stream  # the stream on which torch will hand the block out again
         self._capturing, self._beside = torch.cuda.Stream(device), torch.cuda.Stream(device)
         self._pool: Callable[[], Pool | None] = lambda: None
+        self.has_captured = False  # since it was last vacated
         # The views into the block that each session has made. They must go with it.
         self.views: weakref.WeakKeyDictionary[Any, dict[str, torch.Tensor]] = weakref.WeakKeyDictionary()
         self.pool_users: weakref.WeakSet[_PoolUser] = weakref.WeakSet()
@@ -83,7 +84,7 @@ class Workspace:
                 pool = self._pool() or Pool(self._capturing)
             except BrokenCapture:
                 pool = Pool(self._capturing)
-            self._pool = weakref.ref(pool)
+            self._pool, self.has_captured = weakref.ref(pool), True
         return pool
 
     def block(self, size: int) -> torch.Tensor:
@@ -101,15 +102,20 @@ class Workspace:
                 self._block = None
                 self.views.clear()
 
-    def vacate(self) -> None:
-        """Gives the pool back too. Hosts count its idle memory as free, though nothing else can be put there."""
+    def vacate(self, is_short: bool) -> None:
+        """Also gives back all that graphs have taken. Hosts count an idle pool as free, though nothing fits there."""
         with self.lock:
             self.synchronize()
             while self.pool_users:
                 self.pool_users.pop().drop_graph()
             self.release()
+            # cuBLAS's scratch memory for the captures' stream is in the pool. Only that of all streams can be freed,
+            # which other people's CUDA graphs may not survive.
+            if is_short:
+                torch._C._cuda_clearCublasWorkspaces()
             torch.cuda.empty_cache()
             trim_graph_memory(self.device.index or 0)
+            self.has_captured = False
 
 
 @functools.cache
@@ -185,10 +191,13 @@ def _cached_bytes(device: torch.device) -> int:
     return stats["reserved_bytes"]["all"]["current"] - stats["allocated_bytes"]["all"]["current"] if stats else 0
 
 
-def vacate_if_nearly_full(device: torch.device) -> None:
-    """Each CUDA graph is then captured anew, as it is anyway when a host that is short of memory moves its weights."""
-    if device.type == "cuda" and workspace(device).pool_users and free_bytes(device) < _NEARLY_FULL_BYTES:
-        workspace(device).vacate()
+def vacate_if_due(device: torch.device, host_offloads: bool) -> None:
+    """That is where no graph is left, or memory is short. A host then moves its weights, which voids the graphs."""
+    if device.type != "cuda" or not (space := workspace(device)).has_captured:
+        return
+    is_short = host_offloads or free_bytes(device) < _NEARLY_FULL_BYTES
+    if is_short or not space.pool_users:
+        space.vacate(is_short)
 
 
 def leave_room_for_driver(device: torch.device) -> None:

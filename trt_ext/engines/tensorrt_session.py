@@ -12,7 +12,7 @@ from torch import Tensor
 from ..errors import BindError
 from . import memory
 from .binding import Binding, is_plain
-from .capture import BrokenCapture, Pool
+from .capture import BrokenCapture, Graph, Pool
 from .choices import Choices
 from .plans import Loader
 from .program import Program, Sizes
@@ -35,7 +35,10 @@ class LoadedPlans(Protocol):
 
 
 class TensorRtSession:
-    """The buffers and CUDA graph for one set of input shapes. `program` is the runner's, or a part of it."""
+    """The buffers and CUDA graph for one set of input shapes. `program` is the runner's, or a part of it.
+
+    It runs on the caller's stream. For another, cuBLAS would keep up to 32 MiB, and torch a second cache of memory.
+    """
 
     def __init__(
         self,
@@ -46,7 +49,7 @@ class TensorRtSession:
         options: KernelOptions,
     ) -> None:
         self._runner, self._program = runner, program
-        self._graph: torch.cuda.CUDAGraph | None = None
+        self._graph: Graph | None = None
         self._place: object = None  # the workspace's address and the weights' layout at the last run, and the graph's
         self._had_moved = False  # between the last two runs
         self._pool: Pool | None = None
@@ -66,15 +69,13 @@ class TensorRtSession:
             buffers = self._buffers(block)
             self._fill(buffers, inputs)
             place = as_graph and (block.data_ptr(), weights.layout)
-            has_moved = place != self._place
+            has_moved = place != self._place or (self._graph is not None and not self._graph.is_intact)
             if self._graph is None or has_moved:
                 # Memory that moves at each call, as it does in a full card, would need a new graph for each replay.
                 is_worth_a_graph = as_graph and not (has_moved and self._had_moved)
-                with workspace.own_stream():
-                    self._launch(block, weights, is_worth_a_graph)
+                self._launch(block, weights, is_worth_a_graph)
             elif self._schedule.is_displaced:
-                with workspace.own_stream():
-                    self._restore(self._graph, block, weights)
+                self._restore(self._graph, block, weights)
             self._place, self._had_moved = place, has_moved and bool(self._place)  # the same objects compare at once
             if self._graph is not None:
                 self._graph.replay()
@@ -84,7 +85,9 @@ class TensorRtSession:
         workspace = self._runner.workspace
         with workspace.lock:
             buffers, is_in_place = workspace.views.get(self), self._place == (workspace.address, weights.layout)
-            if self._graph is None or buffers is None or not is_in_place or self._schedule.is_displaced:
+            if self._graph is None or buffers is None or not is_in_place:
+                return None
+            if self._schedule.is_displaced or not self._graph.is_intact:
                 return None
             self._fill(buffers, inputs)
             self._graph.replay()
@@ -96,7 +99,7 @@ class TensorRtSession:
         for name, value in inputs.items():
             buffers[name].copy_(value)
 
-    def _restore(self, graph: torch.cuda.CUDAGraph, block: Tensor, weights: Binding) -> None:
+    def _restore(self, graph: Graph, block: Tensor, weights: Binding) -> None:
         """NVIDIA does not promise that this mends a graph, so the first of each form is compared with a new one."""
         restorable, form, buffers = self._runner.restorable, self._program.form, self._buffers(block)
         if not restorable.get(form, True):

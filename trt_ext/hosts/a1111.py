@@ -109,6 +109,10 @@ class _Translator(DenoiserTranslator):
     def weights_mark(self) -> object:
         return self._merger.mark()
 
+    def offloads(self) -> bool:
+        """Under --medvram the UNet leaves VRAM only when the VAE comes."""
+        return getattr(sd_models.model_data.sd_model, "lowvram", False) or super().offloads()
+
     def settle_weights(self, device: torch.device) -> None:
         self._merger.merge(self.module, device)
 

@@ -19,6 +19,7 @@ class Gpu:
     driver: str
 
 
+@functools.cache
 def driver() -> ctypes.CDLL:
     """Raises `OSError` where there is none."""
     return ctypes.CDLL(_CUDA)

@@ -259,4 +259,4 @@ def _lacks_every_engine(outcome: Outcome, swap: Swap) -> bool:
 def _release(attachment: _Attachment) -> None:
     attachment.translator.forget()
     attachment.state.release()
-    attachment.swap.release_memory()
+    attachment.swap.release_memory(attachment.translator.offloads())

@@ -179,16 +179,16 @@ class Swap:
     def unload_baked(self) -> None:
         self._execution.unload(lambda entry: entry.kind == "baked")
 
-    def release_memory(self) -> None:
+    def release_memory(self, host_offloads: bool = False) -> None:
         """Frees the workspace, so that the host can decode or offload. The engines stay ready."""
         self._execution.release_memory()
         if self.device:
-            memory.vacate_if_nearly_full(self.device)
+            memory.vacate_if_due(self.device, host_offloads)
 
     def close(self) -> None:
         """Unloads everything. The next call starts afresh."""
-        self.release_memory()
         self._execution.unload(lambda entry: True)
+        self.release_memory()
         self._entries, self._routes, self._setbacks = None, {}, Setbacks()
         self._comparisons = Comparisons(count=self._comparisons.count)
 

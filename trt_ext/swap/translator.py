@@ -92,6 +92,10 @@ class Translator(ABC):
         """It changes when the host rewrites the weights within a pass."""
         return None
 
+    def offloads(self) -> bool:
+        """Whether the host keeps weights in RAM that CUDA graphs of ours may have read. It is asked after a pass."""
+        return self.model.replays and not all(weight.is_cuda for weight in self.module.parameters())
+
     def begin_call(self, arguments: Arguments) -> Change:
         return Change.NONE
 

@@ -44,8 +44,7 @@ def run(module: Module, norm: HeadNorm, out: Tensor, x: Tensor, gain: Tensor, ep
         *(stride // _CHUNK for each in (x, out) for stride in each.stride()[:2]),
         *(*strides, width // HEAD, rotation.partner if rotation else 0, x.dtype == torch.bfloat16),
     )
-    with torch.cuda.device(x.get_device()):
-        module.launch("normalise_heads", (tokens, rows), HEAD, argument)
+    module.launch("normalise_heads", (tokens, rows), HEAD, argument)
     return True
 
 

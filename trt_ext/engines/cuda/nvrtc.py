@@ -40,7 +40,8 @@ class Module:
         """On torch's current stream."""
         stream, sizes = c_void_p(current_stream(self._device)), (*grid, 1, threads, 1, 1, 0)
         arguments = byref(ctypes.pointer(argument))
-        _require(self._cuda.cuLaunchKernel(self._function(name), *sizes, stream, arguments, None), "launch")
+        with torch.cuda.device(self._device.index):
+            _require(self._cuda.cuLaunchKernel(self._function(name), *sizes, stream, arguments, None), "launch")
 
     def _look_up(self, name: str) -> c_void_p:
         function = c_void_p()

@@ -32,8 +32,7 @@ def raise_scale(module: Module, x: Tensor, scale: Tensor, factor: float) -> None
     """To `factor` times the largest magnitude in the finite rows of `x`. `scale` is one positive number in fp32."""
     argument = _argument(x, None, scale, factor)
     blocks = min(math.ceil(argument.rows * _WARP / _THREADS), _BLOCKS_A_PROCESSOR * module.processors)
-    with torch.cuda.device(x.get_device()):
-        module.launch("raise_scale", (blocks, 1), _THREADS, argument)
+    module.launch("raise_scale", (blocks, 1), _THREADS, argument)
 
 
 def rounded(module: Module, x: Tensor, scale: Tensor) -> Tensor:
@@ -41,8 +40,7 @@ def rounded(module: Module, x: Tensor, scale: Tensor) -> Tensor:
     channels = x.shape[-1]
     out = torch.empty((x.numel() // channels, channels), dtype=torch.float8_e4m3fn, device=x.device)
     blocks = math.ceil(x.numel() / (_CHUNK * _THREADS))
-    with torch.cuda.device(x.get_device()):
-        module.launch("round_to_fp8", (blocks, 1), _THREADS, _argument(x, out.data_ptr(), scale, 0))
+    module.launch("round_to_fp8", (blocks, 1), _THREADS, _argument(x, out.data_ptr(), scale, 0))
     return out
 
 
