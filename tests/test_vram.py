@@ -1,0 +1,55 @@
+"""What we take of VRAM is back before the host decodes, since that is where an offloading host has its peak."""
+
+import gc
+
+import accelerate
+import pytest
+import tiny
+import torch
+
+from trt_ext.cli.pytorch import Inputs
+from trt_ext.engines import memory
+from trt_ext.swap.call import relative_error
+
+pytestmark = [pytest.mark.gpu, pytest.mark.whole_card]
+RUNNER = "tensorrt"
+TRIFLE = 2**16  # Torch keeps a little for itself from its first capture on.
+
+
+def held():
+    gc.collect()
+    return torch.cuda.memory_allocated()
+
+
+@pytest.fixture
+def unet(common_cache):
+    unet = tiny.unet(runner=RUNNER)
+    tiny.engine_for(unet, common_cache, runner=RUNNER)
+    memory.workspace(unet.device).vacate(is_short=True)  # What an earlier test has left would hide what this one does.
+    return unet
+
+
+@pytest.mark.parametrize("offloaded", ["mid_block.resnets.0.conv1", ""], ids=["one layer", "all layers"])
+def test_after_a_pass_on_offloaded_weights_nothing_is_held(offloaded, unet, common_cache):
+    inputs, device = Inputs.random(unet, tiny.SHAPE), unet.device
+    accelerate.cpu_offload(unet.get_submodule(offloaded), execution_device=device)
+    expected = inputs.through(unet).cpu()
+    before = held()
+    with tiny.swapped(unet, common_cache, RUNNER) as swap:
+        for _ in range(2):
+            for _ in range(3):
+                assert relative_error(inputs.through(unet).cpu(), expected) < tiny.TOLERANCE[RUNNER]
+            swap.release_memory()
+            assert swap.share > 0.8
+            assert (held() - before < TRIFLE, len(memory.workspace(device).pool_users)) == (True, 0)
+
+
+def test_on_a_full_card_switching_off_gives_everything_back(unet, common_cache, monkeypatch):
+    monkeypatch.setattr(memory, "free_bytes", lambda device: 2**30)
+    inputs = Inputs.random(unet, tiny.SHAPE)
+    inputs.through(unet)
+    before = held()
+    with tiny.swapped(unet, common_cache, RUNNER) as swap:
+        for _ in range(3):
+            tiny.assert_on_engine(swap, unet, RUNNER, inputs=inputs)
+    assert held() - before < TRIFLE
