@@ -15,6 +15,7 @@ from ..models.unet import fp8
 from .cuda import nvrtc, windows
 from .cuda.group_norm import GroupNorm
 from .program import Sizes
+from .recordable import if_recordable
 
 _LARGEST_RESULT = 32 * 2**20  # attention's stays in the graphs' pool between passes, so a larger one is made by rows
 _HAS_FP16_ACCUMULATION = torch.__version__ >= "2.7"  # Torch 2.1 raises an AssertionError for a setting that it lacks.
@@ -44,7 +45,10 @@ def candidates(kernel: str, options: KernelOptions, device: torch.device, shape:
         return {}
     if kind == ATTENTION:
         # Sage rounds to 8 bits, so the host's is never precise.
-        attends = attentions(options.attention if not options.precise and _graphs_have_pools() else None)
+        host = None if options.precise else options.attention
+        attends = attentions(
+            host._replace(attend=partial(if_recordable, host.attend)) if host and host.attend else None
+        )
         return {name: partial(_attention, attend, int(words[0])) for name, attend in attends.items()}
     if kind == PRODUCT:
         return _products(options)
@@ -97,11 +101,6 @@ def _convolutions(
     if ours and windows.can_unfold(shape) and not (options.precise and kernels):  # cuBLAS may round partial sums.
         kernels |= {name: partial(_unfolding, ours, each, stride, padding) for name, each in _products(options).items()}
     return kernels
-
-
-def _graphs_have_pools() -> bool:
-    """Without one, a kernel that escapes a capture on another stream would run on memory that does not exist yet."""
-    return not torch.cuda.is_available() or torch.cuda.get_allocator_backend() == "native"
 
 
 def xformers_attention(q: Tensor, k: Tensor, v: Tensor, heads: int) -> Tensor:
