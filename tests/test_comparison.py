@@ -5,6 +5,7 @@ import itertools
 from contextlib import nullcontext
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -205,3 +206,18 @@ def test_a_hiccup_of_the_hosts_wins_no_race_for_a_slower_block(monkeypatch, dist
     monkeypatch.setattr(comparison, "now", lambda device: sum(spent) / 1000)
     call = SimpleNamespace(device=None, on_pytorch=lambda: spent.append(6 if next(calls) == disturbed else 1.9))
     assert comparison.race_in_a_row(lambda: spent.append(2.3), call) == pytest.approx((2.3, 1.9))
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (7,), (2, 3, 5, 4), (1, 37, 3)])
+def test_the_error_is_the_same_piece_by_piece(shape, monkeypatch):
+    monkeypatch.setattr("trt_ext.swap.call._COMPARED_AT_ONCE", 5)
+    result, expected = torch.randn((2, *shape), generator=torch.Generator().manual_seed(0)).half().numpy()
+    whole = np.linalg.norm(np.float64(result) - expected) / (np.linalg.norm(np.float64(expected)) or 1)
+    assert relative_error(torch.tensor(result), torch.tensor(expected)) == pytest.approx(whole, rel=1e-12)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_one_value_that_is_not_finite_gives_a_huge_error_in_any_piece(value, monkeypatch):
+    monkeypatch.setattr("trt_ext.swap.call._COMPARED_AT_ONCE", 5)
+    for spoilt in torch.ones(12, 12).fill_diagonal_(value):
+        assert relative_error(spoilt, torch.ones(12)) == relative_error(torch.ones(12), spoilt) == 1e9

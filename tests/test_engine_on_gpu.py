@@ -5,8 +5,8 @@ import tiny
 import torch
 
 from trt_ext.cli.pytorch import Inputs, fp32_result, weights_of
+from trt_ext.engines.plans import Context
 from trt_ext.engines.profile import Profile
-from trt_ext.engines.tensorrt_pieces import TensorRtPieces
 from trt_ext.errors import EngineError
 from trt_ext.swap.call import relative_error
 from trt_ext.utilities import Engine
@@ -88,8 +88,8 @@ def test_a_weight_that_cannot_be_read_in_place_is_refused(engine, unet):
 
 
 def test_scratch_memory_that_tensorrt_refuses_is_an_error(engine, unet, monkeypatch):
-    own = TensorRtPieces.use_scratch
-    monkeypatch.setattr(TensorRtPieces, "use_scratch", lambda self, piece, at, size: own(self, piece, at + 256, size))
+    own = Context.use_scratch
+    monkeypatch.setattr(Context, "use_scratch", lambda self, at, *more: own(self, at + 256, *more))
     with pytest.raises(EngineError, match="refused the scratch memory"):
         engine.infer(Inputs.random(unet, tiny.SHAPE).feed(unet) | weights_of(unet))
 

@@ -82,6 +82,21 @@ def test_a_graph_that_fills_the_workspace_is_captured_again_after_the_cache_was_
         assert len(captures) == 1
 
 
+def test_a_unets_own_graph_outlasts_the_workspaces_allocation(step, captures, monkeypatch):
+    """As in a WebUI, when one picture follows another. Only a new address needs a new graph."""
+    (engine, infer), own_block, space = step, memory.Workspace.block, memory.workspace(torch.device("cuda", 0))
+    monkeypatch.setattr(memory.Workspace, "block", lambda space, size: own_block(space, 16 * HALF))
+    expected, moves = infer(), []
+    captures.clear()
+    for _ in range(8):
+        address = space.address
+        engine.release_memory()
+        torch.cuda.empty_cache()
+        assert all(torch.equal(infer(), expected) for _ in range(2))
+        moves.append(space.address != address)
+    assert len(captures) == sum(moves) < len(moves)
+
+
 def test_a_graph_serves_other_threads_for_as_long_as_its_own_lives(step, captures):
     infer, results, has_run, may_end = step[1], [], threading.Event(), threading.Event()
     thread = threading.Thread(target=lambda: (results.append(infer()), has_run.set(), may_end.wait()), daemon=True)

@@ -10,10 +10,11 @@ import torch
 from trt_ext.cli.pytorch import Inputs
 from trt_ext.engines import memory
 from trt_ext.swap.call import relative_error
+from trt_ext.swap.stamp import digest
 
 pytestmark = [pytest.mark.gpu, pytest.mark.whole_card]
 RUNNER = "tensorrt"
-TRIFLE = 2**16  # Torch keeps a little for itself from its first capture on.
+TRIFLE = 2**17  # A loaded engine keeps 64 KiB, and torch a little from its first capture on.
 
 
 def held():
@@ -53,3 +54,17 @@ def test_on_a_full_card_switching_off_gives_everything_back(unet, common_cache, 
         for _ in range(3):
             tiny.assert_on_engine(swap, unet, RUNNER, inputs=inputs)
     assert held() - before < TRIFLE
+
+
+def test_comparing_two_maps_takes_less_than_one_of_them():
+    expected = torch.randn(2, 640, 128, 128, dtype=torch.float16, device="cuda")
+    result = (1.25 * expected).contiguous(memory_format=torch.channels_last)
+    torch.cuda.reset_peak_memory_stats()
+    assert relative_error(result, expected) == pytest.approx(0.25, abs=1e-4)
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < expected.nbytes
+
+
+def test_a_checkpoint_stays_the_same_one_whichever_layers_are_offloaded():
+    weights = list(tiny.unet(runner=RUNNER).parameters())
+    placed = ([each.cpu() if index % step else each for index, each in enumerate(weights)] for step in (1, 2, 3))
+    assert {digest(each) for each in placed} == {digest(each.cpu() for each in weights)} != {digest(weights[1:])}

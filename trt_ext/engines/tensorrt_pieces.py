@@ -6,12 +6,13 @@ TensorRT keeps some MiB of RAM for each context that it has ever made, and takes
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import cached_property
 
 import torch
 
 from ..errors import BindError, RunError
 from ..runtime.flavours import flavour
-from .memory import current_stream
+from . import memory
 from .plans import Context
 from .program import Sizes, Step, torch_type
 from .schedule import Shaped
@@ -43,6 +44,8 @@ class TensorRtPieces:
         return known[1]
 
     def use_scratch(self, piece: int, address: int, size: int) -> None:
+        if self._shaped[piece][1].scratch_bytes == _LEAST_SCRATCH_BYTES:
+            address, size = self._least_scratch.data_ptr(), _LEAST_SCRATCH_BYTES
         if self._scratch.get(piece) != (scratch := (address, size, self.changed_at[piece])):
             _said()
             self._contexts[piece].use_scratch(address, size, f"the scratch memory of piece {piece}")
@@ -54,9 +57,14 @@ class TensorRtPieces:
             if not context.set_tensor_address(local, address_of(name)):
                 raise BindError(f"TensorRT refused the memory of {name}{_said()}. Rebuild the engine.")
         _said()
-        succeeded = context.execute_async_v3(current_stream(self.device) or _DEFAULT_STREAM)
+        succeeded = context.execute_async_v3(memory.current_stream(self.device) or _DEFAULT_STREAM)
         if (problem := _said()) or not succeeded:  # On Turing it can log a kernel's failure and still report success.
             raise RunError(f"TensorRT failed in piece {step.piece}{problem}. Free some VRAM, or restart.")
+
+    @cached_property
+    def _least_scratch(self) -> torch.Tensor:
+        """A Resize copies its sizes there. In the workspace, that would void its CUDA graph after each pass."""
+        return memory.scratch(_LEAST_SCRATCH_BYTES, self.device)
 
     def _set_shapes(self, step: Step, inputs: Mapping[str, Sizes]) -> Shaped:
         plan, context = self.context(step.piece).plan, self.context(step.piece).execution

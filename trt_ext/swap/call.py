@@ -21,6 +21,7 @@ from .reasons import unusable
 # The graphs' names for the inputs that the swap itself reads. Every network has a sample.
 SAMPLE, TIMESTEPS, PROMPT = "sample", "timesteps", "encoder_hidden_states"
 _AUTOCAST_TAKES_A_DEVICE = torch.__version__ >= "2.4"
+_COMPARED_AT_ONCE = 2**20  # elements
 
 Inputs = Mapping[str, Tensor]
 Result = Tensor | list[Tensor]  # a network with several outputs gives them in the order of its graph
@@ -144,9 +145,18 @@ def _input_sizes(design: Design, shape: Shape) -> dict[str, tuple[int, ...]]:
 
 
 def relative_error(result: Tensor, expected: Tensor) -> float:
-    """In L2. A result that is not finite gets a huge error, so that it fails every comparison and fits into JSON."""
-    expected = expected.double()
-    error = float((result.to(expected) - expected).norm() / expected.norm().clamp_min(1e-30))
+    """In L2. A result that is not finite gets a huge error, so that it fails every comparison and fits into JSON.
+
+    It goes piece by piece: in fp64, the maps of one block would take more VRAM than the host's whole step.
+    """
+    pair = torch.broadcast_tensors(*torch.atleast_1d(result, expected))
+    count, longest = pair[0].numel() // _COMPARED_AT_ONCE + 1, pair[0].shape.index(max(pair[0].shape))
+    norms = []
+    for ours, theirs in zip(*(each.chunk(count, longest) for each in pair), strict=True):
+        exact = theirs.double()
+        norms.append(torch.stack([(ours.to(exact) - exact).norm(), exact.norm()]))
+    difference, size = torch.stack(norms).norm(dim=0).tolist()
+    error = difference / max(size, 1e-30)
     return error if math.isfinite(error) else 1e9
 
 

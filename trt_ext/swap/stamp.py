@@ -81,8 +81,10 @@ def versions(tensors: Iterable[Tensor]) -> list[int]:
 
 
 def digest(tensors: Iterable[Tensor]) -> str:
-    """A checksum of the sampled values."""
-    crc = 0
+    """A checksum of the sampled values, wherever they lie. A full card offloads other layers for each picture."""
+    crc, tensors = 0, [each for each in tensors if not each.is_meta]
+    if len({each.device for each in tensors}) > 1:
+        tensors = [_sampled(each.detach()).cpu() for each in tensors]
     for part in _samples(tensors):
         crc = zlib.crc32(part.cpu().numpy().data, crc)
     return f"{crc:08x}"
