@@ -8,7 +8,7 @@ TRT_EXT_WEBUI_MODELS    Two SD 1.5 checkpoints and an inpainting one that it can
 TRT_EXT_WEBUI_LORAS     Likewise two LoRAs, a LoHa (in fp32, or A1111 on a CPU may skip it) and a DoRA.
 TRT_EXT_WEBUI_DATA      A folder whose `extensions` and `models` it gets too: ADetailer with a detector that finds two
                         faces, Mikubill's ControlNet for A1111, and in models/ControlNet files for SD 1.5 whose names
-                        start with control, t2iadapter, ip-adapter and lllite. A test skips where it lacks its own.
+                        start with control, union, t2iadapter, ip-adapter and lllite. Without its own, a test skips.
                         Forge Couple and NegPiP keep their repositories' folder names.
                         Regional Prompter is for a run of its own file: it switches Forge's online LoRAs off.
 

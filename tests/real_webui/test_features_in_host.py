@@ -75,6 +75,16 @@ def test_two_controlnet_units_with_guidance_ranges(waiting, plain):
     assert waiting.purposes(text, "Control runner") == [["ControlNet model"]]
 
 
+def test_a_union_controlnet_follows_its_kind_of_control(waiting, plain):
+    """Only Mikubill's extension is told the kind by the job."""
+    pictures = [plain]
+    for more in ({}, {"union_control_type": "Depth"})[: 1 + waiting.is_a1111]:
+        pixels, text = waiting.compare(**waiting.script("controlnet", unit(waiting, "union", plain, **more)))
+        assert all(differs(pixels, other) for other in pictures)
+        assert waiting.purposes(text, "Control runner") == [["ControlNet model"]]
+        pictures.append(pixels)
+
+
 def test_controlnet_in_a_hires_pass_of_an_odd_size(waiting, plain):
     job = waiting.script("controlnet", unit(waiting, "control", plain)) | HIRES | {"hr_scale": 1.375}
     _, text = waiting.compare(**job)
