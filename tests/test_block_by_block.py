@@ -324,7 +324,7 @@ def test_after_a_pass_the_graphs_stay_only_if_no_weights_are_offloaded(is_offloa
     if is_offloaded:
         accelerate.cpu_offload(unet.mid_block.resnets[0].conv1, execution_device=unet.device)
     assert_matches(swap, unet, runner)
-    monkeypatch.setattr(memory, "vacate_if_due", lambda device, host_offloads: asked.append(host_offloads))
+    monkeypatch.setattr(memory, "vacate_if_short", lambda device, host_offloads: asked.append(host_offloads))
     swap.release_memory()
     assert asked == [is_offloaded]
 

@@ -8,7 +8,7 @@ import tiny
 import torch
 
 from trt_ext.cli.pytorch import Inputs, weights_of
-from trt_ext.engines import memory
+from trt_ext.engines import allocations, memory
 from trt_ext.engines.capture import Pool
 from trt_ext.engines.schedule import Schedule
 from trt_ext.runtime.gpu import driver
@@ -80,6 +80,12 @@ def test_a_graph_that_fills_the_workspace_is_captured_again_after_the_cache_was_
         captures.clear()
         assert all(torch.equal(infer(), expected) for _ in range(3))
         assert len(captures) == 1
+    captures.clear()
+    for _ in range(8):  # as on a full card, where no graph would be replayed twice
+        engine.release_memory()
+        torch.cuda.empty_cache()
+        assert torch.equal(infer(), expected)
+    assert len(captures) == 1
 
 
 def test_a_unets_own_graph_outlasts_the_workspaces_allocation(step, captures, monkeypatch):
@@ -89,10 +95,11 @@ def test_a_unets_own_graph_outlasts_the_workspaces_allocation(step, captures, mo
     expected, moves = infer(), []
     captures.clear()
     for _ in range(8):
-        address = space.address
+        address, allocation = space.address, allocations.now_at({0: space.address})
         engine.release_memory()
         torch.cuda.empty_cache()
         assert all(torch.equal(infer(), expected) for _ in range(2))
+        assert allocations.now_at(allocation) != allocation
         moves.append(space.address != address)
     assert len(captures) == sum(moves) < len(moves)
 

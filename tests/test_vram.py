@@ -18,15 +18,25 @@ TRIFLE = 2**17  # A loaded engine keeps 64 KiB, and torch a little from its firs
 
 
 def held():
+    """It always counts the host's own scratch memory for cuBLAS, which may have been freed with ours."""
+    x = torch.ones(64, 64, dtype=torch.float16, device="cuda")
+    torch.nn.functional.linear(x @ x, x, x[0])
     gc.collect()
     return torch.cuda.memory_allocated()
+
+
+def assert_nothing_is_held(before):
+    assert -TRIFLE < held() - before < TRIFLE
+    torch.cuda.empty_cache()
+    if torch.cuda.get_allocator_backend() == "native":
+        assert not [each for each in torch.cuda.memory_snapshot() if any(each["segment_pool_id"])]
 
 
 @pytest.fixture
 def unet(common_cache):
     unet = tiny.unet(runner=RUNNER)
     tiny.engine_for(unet, common_cache, runner=RUNNER)
-    memory.workspace(unet.device).vacate(is_short=True)  # What an earlier test has left would hide what this one does.
+    memory.workspace(unet.device).vacate()  # What an earlier test has left would hide what this one does.
     return unet
 
 
@@ -42,18 +52,17 @@ def test_after_a_pass_on_offloaded_weights_nothing_is_held(offloaded, unet, comm
                 assert relative_error(inputs.through(unet).cpu(), expected) < tiny.TOLERANCE[RUNNER]
             swap.release_memory()
             assert swap.share > 0.8
-            assert (held() - before < TRIFLE, len(memory.workspace(device).pool_users)) == (True, 0)
+            assert_nothing_is_held(before)
 
 
-def test_on_a_full_card_switching_off_gives_everything_back(unet, common_cache, monkeypatch):
-    monkeypatch.setattr(memory, "free_bytes", lambda device: 2**30)
+def test_switching_off_gives_everything_back(unet, common_cache):
     inputs = Inputs.random(unet, tiny.SHAPE)
     inputs.through(unet)
     before = held()
     with tiny.swapped(unet, common_cache, RUNNER) as swap:
         for _ in range(3):
             tiny.assert_on_engine(swap, unet, RUNNER, inputs=inputs)
-    assert held() - before < TRIFLE
+    assert_nothing_is_held(before)
 
 
 def test_comparing_two_maps_takes_less_than_one_of_them():

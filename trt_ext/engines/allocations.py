@@ -27,8 +27,9 @@ def in_capture(stream: int) -> dict[int, int]:
     return found
 
 
-def are_alive(allocations: Mapping[int, int]) -> bool:
-    return all(_id_at(address) == known for known, address in allocations.items())
+def now_at(allocations: Mapping[int, int]) -> dict[int, int]:
+    """Those that have these addresses now."""
+    return {_id_at(address): address for address in allocations.values()}
 
 
 def _addresses(graph: c_void_p) -> Iterator[int]:

@@ -10,6 +10,7 @@ import ctypes
 import gc
 import logging
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
@@ -27,6 +28,7 @@ _BREAK_A_CAPTURE = (
 )
 _THREAD_LOCAL_MODE = 1  # CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
 _capturing = threading.RLock()
+_of_this_thread = threading.local()
 _log = logging.getLogger("trt_ext")
 
 
@@ -39,18 +41,19 @@ class Graph(NamedTuple):
 
     recorded: torch.cuda.CUDAGraph
     allocations: dict[int, int]
-    thread: threading.Thread  # Up to torch 2.9, cuDNN's plans go with it, and a WebUI ends its idle threads.
+    # It dies with the capturing thread, as cuDNN's plans do in older releases of torch. A WebUI ends idle threads.
+    thread: weakref.ref[Any]
 
     @property
     def is_intact(self) -> bool:
-        return self.thread.is_alive() and allocations.are_alive(self.allocations)
+        return self.thread() is not None and allocations.now_at(self.allocations) == self.allocations
 
     def replay(self) -> None:
         self.recorded.replay()
 
 
 class Pool:
-    """The memory that PyTorch's kernels take inside CUDA graphs. It goes back when nobody holds this or its graphs.
+    """The memory that PyTorch's kernels take inside CUDA graphs. It goes back once nobody holds this or its graphs.
 
     They are captured on a stream that runs nothing else. The scratch memory that cuBLAS keeps for that stream is then
     in the pool too, where no other work can be given it while a graph still uses it.
@@ -72,7 +75,7 @@ class Pool:
             finally:
                 _free_cublas_memory_outside_pools()
                 self._end(graph)
-        return Graph(graph, tied_to, threading.current_thread())
+        return Graph(graph, tied_to, weakref.ref(vars(_of_this_thread).setdefault("token", set())))
 
     def _end(self, graph: torch.cuda.CUDAGraph) -> None:
         try:

@@ -7,7 +7,7 @@ import math
 import threading
 import weakref
 from bisect import insort
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Protocol
 
@@ -40,8 +40,7 @@ class Workspace:
         self._last_caller = self.stream  # It follows all work of the engines so far.
         self._owner = self.stream  # the stream on which torch will hand the block out again
         self._capturing, self._beside = torch.cuda.Stream(device), torch.cuda.Stream(device)
-        self._pool: Callable[[], Pool | None] = lambda: None
-        self.has_captured = False  # since it was last vacated
+        self._pool: Pool | None = None
         # The views into the block that each session has made. They must go with it.
         self.views: weakref.WeakKeyDictionary[Any, dict[str, torch.Tensor]] = weakref.WeakKeyDictionary()
         self.pool_users: weakref.WeakSet[_PoolUser] = weakref.WeakSet()
@@ -49,6 +48,10 @@ class Workspace:
     @property
     def address(self) -> int | None:
         return None if self._block is None else self._block.data_ptr()
+
+    @property
+    def has_pool(self) -> bool:
+        return self._pool is not None
 
     def join(self) -> None:
         """Puts the current stream in line with all earlier work of the engines. Hold the lock.
@@ -81,11 +84,10 @@ class Workspace:
     def pool(self) -> Pool:
         with self.lock:
             try:
-                pool = self._pool() or Pool(self._capturing)
+                self._pool = self._pool or Pool(self._capturing)
             except BrokenCapture:
-                pool = Pool(self._capturing)
-            self._pool, self.has_captured = weakref.ref(pool), True
-        return pool
+                self._pool = Pool(self._capturing)
+            return self._pool
 
     def block(self, size: int) -> torch.Tensor:
         """At least `size` bytes. What an earlier call left in them is void."""
@@ -102,20 +104,18 @@ class Workspace:
                 self._block = None
                 self.views.clear()
 
-    def vacate(self, is_short: bool) -> None:
+    def vacate(self) -> None:
         """Also gives back all that graphs have taken. Hosts count an idle pool as free, though nothing fits there."""
         with self.lock:
             self.synchronize()
             while self.pool_users:
                 self.pool_users.pop().drop_graph()
             self.release()
-            # cuBLAS's scratch memory for the captures' stream is in the pool. Only that of all streams can be freed,
-            # which other people's CUDA graphs may not survive.
-            if is_short:
-                torch._C._cuda_clearCublasWorkspaces()
+            # cuBLAS's scratch memory lies in the pool. It would stay there, and serve the graphs of the next pool.
+            torch._C._cuda_clearCublasWorkspaces()
+            self._pool = None
             torch.cuda.empty_cache()
             trim_graph_memory(self.device.index or 0)
-            self.has_captured = False
 
 
 @functools.cache
@@ -191,13 +191,11 @@ def _cached_bytes(device: torch.device) -> int:
     return stats["reserved_bytes"]["all"]["current"] - stats["allocated_bytes"]["all"]["current"] if stats else 0
 
 
-def vacate_if_due(device: torch.device, host_offloads: bool) -> None:
-    """That is where no graph is left, or memory is short. A host then moves its weights, which voids the graphs."""
-    if device.type != "cuda" or not (space := workspace(device)).has_captured:
-        return
-    is_short = host_offloads or free_bytes(device) < _NEARLY_FULL_BYTES
-    if is_short or not space.pool_users:
-        space.vacate(is_short)
+def vacate_if_short(device: torch.device, host_offloads: bool) -> None:
+    """Each CUDA graph is then captured anew, as it is anyway when a host that is short of memory moves its weights."""
+    has_pool = device.type == "cuda" and workspace(device).has_pool
+    if has_pool and (host_offloads or free_bytes(device) < _NEARLY_FULL_BYTES):
+        workspace(device).vacate()
 
 
 def leave_room_for_driver(device: torch.device) -> None:

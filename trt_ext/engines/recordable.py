@@ -16,7 +16,7 @@ from ..errors import RunError
 from . import memory
 from .choices import size_class
 
-_DELAYS = (2 * 10**7, 2 * 10**8)  # in the GPU's cycles: about 10 and 100 ms
+_DELAYS = (2 * 10**7, 2 * 10**8, 2 * 10**9)  # in the GPU's cycles. The last, about a second, outlasts any stall.
 _WRONG = 0.1
 _known: dict[object, bool] = {}  # It is never saved, since the library may be another after a restart.
 

@@ -85,7 +85,10 @@ class TensorRtRunner:
         return file.program
 
     def release(self) -> None:
-        self.workspace.release()
+        with self.workspace.lock:
+            self.workspace.release()
+            if self.workspace.has_pool and not self.workspace.pool_users:  # It has only timed kernels, or is left over.
+                self.workspace.vacate()
         self._lanes.end_pass()
 
     def __del__(self) -> None:

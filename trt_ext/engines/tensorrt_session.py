@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..errors import BindError
-from . import memory
+from . import allocations, memory
 from .binding import Binding, is_plain
 from .capture import BrokenCapture, Graph, Pool
 from .choices import Choices
@@ -51,6 +51,7 @@ class TensorRtSession:
         self._runner, self._program = runner, program
         self._graph: Graph | None = None
         self._place: object = None  # the workspace's address and the weights' layout at the last run, and the graph's
+        self._tied_to: dict[int, int] = {}  # the allocations that its latest graph needed, as of the last run
         self._had_moved = False  # between the last two runs
         self._pool: Pool | None = None
         changes = pieces.changes
@@ -69,8 +70,9 @@ class TensorRtSession:
             buffers = self._buffers(block)
             self._fill(buffers, inputs)
             place = as_graph and (block.data_ptr(), weights.layout)
-            has_moved = place != self._place or (self._graph is not None and not self._graph.is_intact)
-            if self._graph is None or has_moved:
+            before, self._tied_to = self._tied_to, allocations.now_at(self._tied_to)
+            has_moved = place != self._place or self._tied_to != before
+            if self._graph is None or has_moved or not self._graph.is_intact:
                 # Memory that moves at each call, as it does in a full card, would need a new graph for each replay.
                 is_worth_a_graph = as_graph and not (has_moved and self._had_moved)
                 self._launch(block, weights, is_worth_a_graph)
@@ -157,6 +159,7 @@ class TensorRtSession:
         if pool:
             try:
                 self._graph = pool.capture(enqueue)
+                self._tied_to = self._graph.allocations
             except BrokenCapture:  # The next call captures again.
                 enqueue()
 

@@ -183,12 +183,12 @@ class Swap:
         """Frees the workspace, so that the host can decode or offload. The engines stay ready."""
         self._execution.release_memory()
         if self.device:
-            memory.vacate_if_due(self.device, host_offloads)
+            memory.vacate_if_short(self.device, host_offloads)
 
     def close(self) -> None:
         """Unloads everything. The next call starts afresh."""
-        self._execution.unload(lambda entry: True)
         self.release_memory()
+        self._execution.unload(lambda entry: True)
         self._entries, self._routes, self._setbacks = None, {}, Setbacks()
         self._comparisons = Comparisons(count=self._comparisons.count)
 
