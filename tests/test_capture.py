@@ -84,10 +84,10 @@ def test_a_capture_that_is_broken_all_the_same_is_made_again_and_torch_stays_usa
 
 
 @pytest.mark.whole_card
-def test_between_passes_no_size_keeps_a_buffer(common_cache):
+def test_between_passes_no_size_keeps_a_buffer(tmp_path):
     unet, held = tiny.unet(runner=RUNNER), []
-    tiny.engine_for(unet, common_cache, runner=RUNNER)
-    with tiny.swapped(unet, common_cache, RUNNER) as swap:
+    tiny.engine_for(unet, tmp_path, runner=RUNNER)
+    with tiny.swapped(unet, tmp_path, RUNNER) as swap:
         for height in (8, 9, 10, 8):
             inputs = Inputs.random(unet, tiny.SHAPE._replace(height=height))
             assert relative_error(inputs.through(unet), tiny.on_pytorch(unet, inputs)) < tiny.TOLERANCE[RUNNER]
