@@ -10,7 +10,8 @@ TRT_EXT_WEBUI_DATA      A folder whose `extensions` and `models` it gets too: AD
                         faces, Mikubill's ControlNet for A1111, and in models/ControlNet files for SD 1.5 whose names
                         start with control, union, t2iadapter, ip-adapter and lllite. Without its own, a test skips.
                         Forge Couple and NegPiP keep their repositories' folder names.
-                        Regional Prompter is for a run of its own file: it switches Forge's online LoRAs off.
+                        Regional Prompter is for a run of its own file: it switches Forge's online LoRAs and A1111's
+                        `lora_functional` off.
 
 Random weights need a middle gain. With too little, a feature does not show in the picture; with too much, a second
 pass blows up the first one's rounding, on PyTorch alone too.

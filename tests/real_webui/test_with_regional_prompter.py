@@ -1,8 +1,20 @@
 """Regional Prompter itself. It replaces the host's loading of LoRAs for good, so this file runs after the others."""
 
+import pytest
 from client import ENGINE, LORAS, assert_agree, differs
 
 COLUMNS = (True, False, "Matrix", "Columns", "Mask", "Prompt", "1,1", "0.2", False, False, False)
+
+
+def test_while_idle_it_has_a1111_merge_loras_and_the_engine_follows(webui, plain):
+    """It switches `lora_functional` off at the start of each job, even one that does not use it."""
+    if not webui.is_a1111:
+        pytest.skip("the setting is A1111's")
+    webui.script("regional prompter")
+    webui.set(lora_functional=True)
+    assert differs(webui.compare(prompt=f"a cat <lora:{LORAS[0]}:1>")[0], plain)
+    assert webui.ask("/sdapi/v1/options")["lora_functional"] is False
+    webui.assert_plain(plain)
 
 
 def test_attention_mode_leaves_all_but_cross_attention_on_the_engine(webui, plain):
